@@ -1,0 +1,262 @@
+"""Every setting and its default. Hydra's output is checked into these dataclasses."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
+
+from tooltune.errors import UsageError, did_you_mean, first_line
+
+
+def _check(condition: bool, message: str) -> None:
+    if not condition:
+        raise UsageError(message)
+
+
+def _one_of(key: str, value: object, *options: object) -> None:
+    _check(value in options, f"{key}={value} is not known. Use one of: {', '.join(map(str, options))}.")
+
+
+def _positive(**values: float | None) -> None:
+    for key, value in values.items():
+        _check(value is None or value > 0, f"{key.replace('__', '.')}={value} is too small. Give a value above 0.")
+
+
+@dataclass
+class ModelConfig:
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: str | None = None
+    bits: int | None = None
+    dtype: str = "auto"
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        _one_of("model.bits", self.bits, None, 4, 8)
+        _one_of("model.dtype", self.dtype, "auto", "float32", "bfloat16", "float16")
+
+
+@dataclass
+class Filters:
+    duplicates: bool = True
+    repeated_calls: bool = False
+    error_results: bool = False
+    ungrounded_numbers: bool = False
+
+
+@dataclass
+class Augment:
+    mask: float = 0.0
+    no_call: float = 0.0
+    distractors: int = 0
+    shuffle_tools: bool = False
+
+    def __post_init__(self) -> None:
+        _check(0 <= self.mask <= 1 and 0 <= self.no_call <= 1, "mask and no_call are shares. Give 0 to 1.")
+        _check(self.distractors >= 0, "distractors is a count. Give 0 or more.")
+
+
+@dataclass
+class DataConfig:
+    path: Any = field(default_factory=lambda: ["synth:toolbench:300", "synth:traces:300"])
+    limit: int | None = None
+    strict: bool = False
+    keep_retries: bool = False
+    redact: bool = True
+    decontaminate: bool = True
+    validation: float = 0.0
+    hold_out_tools: bool = False
+    filters: Filters = field(default_factory=Filters)
+    augment: Augment = field(default_factory=Augment)
+
+    def __post_init__(self) -> None:
+        _positive(data__limit=self.limit)
+        _check(0 <= self.validation < 1, "data.validation is a share. Give 0 or more, and less than 1.")
+
+
+@dataclass
+class TargetConfig:
+    name: str = "json"
+    trigger: str = "Action:"
+
+    def __post_init__(self) -> None:
+        _one_of("target", self.name, "json", "hybrid", "native")
+        one_line = self.trigger.strip() == self.trigger and len(self.trigger.splitlines()) == 1
+        _check(one_line, "target.trigger must be one line of text, with no space at either end.")
+        _check(not "Thought:".startswith(self.trigger[:8]), "target.trigger must differ from 'Thought:'.")
+
+
+@dataclass
+class SharingConfig:
+    enabled: bool = True
+    group: bool = True
+    token_budget: int | None = None
+    attention: str = "sdpa"
+
+    def __post_init__(self) -> None:
+        _positive(sharing__token_budget=self.token_budget)
+        _one_of("sharing.attention", self.attention, "sdpa", "flex")
+
+
+@dataclass
+class EndpointConfig:
+    url: str | None = None
+    model: str | None = None
+    api_key_env: str = "OPENAI_API_KEY"
+    native_tools: bool = False
+    concurrency: int = 8
+    timeout: float = 120.0
+    retries: int = 3
+
+    def __post_init__(self) -> None:
+        _positive(eval__endpoint__concurrency=self.concurrency, eval__endpoint__timeout=self.timeout)
+        if self.url is not None:
+            _check(self.url.startswith(("http://", "https://")), "eval.endpoint.url must start with http(s)://.")
+            _check(
+                not set(self.url) & set("@?"),
+                "eval.endpoint.url is saved with the run, so it may hold no password or query. "
+                "Put the key in the variable that eval.endpoint.api_key_env names.",
+            )
+        _check(self.api_key_env.isidentifier(), "eval.endpoint.api_key_env names a variable. It is not the key.")
+
+
+@dataclass
+class EvalConfig:
+    enabled: bool = True
+    categories: Any = None
+    limit: Any = "auto"
+    split: str = "test"
+    final: bool = True
+    bfcl_dir: str | None = None
+    path: Any = None
+    guided: Any = "off"
+    shots: int = 0
+    shots_path: Any = None
+    shots_by: str = "fixed"
+    max_new_tokens: int = 512
+    batch_size: int = 32
+    endpoint: EndpointConfig = field(default_factory=EndpointConfig)
+
+    def __post_init__(self) -> None:
+        self.guided = self.guided or "off"  # YAML reads a bare `off` as false.
+        _one_of("eval.guided", self.guided, "off", "json", "schema")
+        _one_of("eval.split", self.split, "dev", "test", "all")
+        _one_of("eval.shots_by", self.shots_by, "fixed", "similarity")
+        counted = type(self.limit) is int and self.limit > 0
+        _check(counted or self.limit in ("auto", None), "eval.limit must be a count above 0, auto, or null for all.")
+        _check(self.shots >= 0, "eval.shots is a count. Give 0 or more.")
+        _check(not self.shots or bool(self.shots_path), "eval.shots needs examples. Pass eval.shots_path=FILE.")
+        _positive(eval__max_new_tokens=self.max_new_tokens, eval__batch_size=self.batch_size)
+
+
+@dataclass
+class TrackerConfig:
+    name: str = "none"
+    project: str = "tooltune"
+    entity: str | None = None
+    group: str | None = None
+
+    def __post_init__(self) -> None:
+        _one_of("tracker", self.name, "none", "wandb")
+
+
+@dataclass
+class ToolformerConfig:
+    """None in the four thresholds means the tool's own default."""
+
+    text: str | None = None
+    limit: int | None = None
+    tools: list[str] = field(default_factory=lambda: ["calculator"])
+    corpus: str | None = None
+    markers: list[str] = field(default_factory=lambda: ["[", "->", "]"])
+    tau_s: float | None = None
+    tau_f: float | None = None
+    k: int | None = None
+    m: int | None = None
+    max_text_tokens: int = 256
+    max_call_tokens: int = 24
+    top_k: int = 10
+    max_calls: int = 1
+    problems: str | None = None
+
+    def __post_init__(self) -> None:
+        distinct = len({marker.strip() for marker in self.markers} - {""}) == len(self.markers) == 3
+        _check(distinct, "toolformer.markers takes three different texts: opener, arrow and closer.")
+        _check(bool(self.tools), "toolformer.tools is empty. Name at least one tool.")
+        _positive(toolformer__k=self.k, toolformer__m=self.m, toolformer__limit=self.limit)
+        _positive(toolformer__top_k=self.top_k, toolformer__max_call_tokens=self.max_call_tokens)
+
+
+def _lora_defaults() -> dict[str, Any]:
+    return {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": "all-linear"}
+
+
+def _trainer_defaults() -> dict[str, Any]:
+    return {
+        "num_train_epochs": 2,
+        "learning_rate": 4e-4,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.05,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 1,
+        "max_length": 4096,
+        "logging_steps": 5,
+        "save_steps": 100,
+        "save_total_limit": 2,
+    }
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    target: TargetConfig = field(default_factory=TargetConfig)
+    lora: dict[str, Any] = field(default_factory=_lora_defaults)
+    trainer: dict[str, Any] = field(default_factory=_trainer_defaults)
+    sharing: SharingConfig = field(default_factory=SharingConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    tracker: TrackerConfig = field(default_factory=TrackerConfig)
+    seed: int = 0
+    output_dir: str | None = None
+    resume: str | None = None
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        _check(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
+
+
+@dataclass
+class ToolformerRun(Config):
+    toolformer: ToolformerConfig = field(default_factory=ToolformerConfig)
+
+
+C = TypeVar("C", bound=Config)
+
+
+def checked(kind: type[C], settings: Mapping[str, Any]) -> C:
+    """Nested settings over the defaults. An unknown key or a value of the wrong type is an error."""
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    _refuse_unknown(kind(), settings, "")
+    try:
+        return cast(C, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(kind), dict(settings))))
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {first_line(error)}. Correct that setting.") from error
+
+
+def _refuse_unknown(defaults: Any, settings: Any, prefix: str) -> None:
+    known = [each.name for each in dataclasses.fields(defaults)]
+    _check(isinstance(settings, Mapping), f"{prefix[:-1]} is a section. Set one of its keys: {', '.join(known)}.")
+    for key, value in settings.items():
+        if key not in known:
+            hint = did_you_mean(key, known) or f" The keys here are: {', '.join(known)}."
+            raise UsageError(f"{prefix}{key} is not a setting.{hint}")
+        if dataclasses.is_dataclass(getattr(defaults, key)):
+            _refuse_unknown(getattr(defaults, key), value, f"{prefix}{key}.")
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

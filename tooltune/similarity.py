@@ -1,0 +1,34 @@
+"""Word-overlap search, for near duplicates and for choosing few-shot examples."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.casefold())
+
+
+def _shingles(text: str, size: int) -> set[str]:
+    found = words(text)
+    return {" ".join(found[start : start + size]) for start in range(max(1, len(found) - size + 1))}
+
+
+class OverlapIndex:
+    """Ranks texts by the Jaccard overlap of their runs of `size` words."""
+
+    def __init__(self, texts: Iterable[str], size: int) -> None:
+        self._size = size
+        self._counts: list[int] = []
+        self._holders: dict[str, list[int]] = defaultdict(list)
+        for index, text in enumerate(texts):
+            shingles = _shingles(text, size)
+            self._counts.append(len(shingles))
+            for shingle in shingles:
+                self._holders[shingle].append(index)
+
+    def nearest(self, text: str, count: int) -> list[tuple[int, float]]:
+        shingles = _shingles(text, self._size)
+        shared = Counter(index for shingle in shingles for index in self._holders.get(shingle, ()))
+        scores = [(index, n / (len(shingles) + self._counts[index] - n)) for index, n in shared.items()]
+        return sorted(scores, key=lambda pair: (-pair[1], pair[0]))[:count]

@@ -1,0 +1,103 @@
+"""The one conversation type that every reader yields and every format renders."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Json = dict[str, Any]
+Role = Literal["system", "user", "assistant", "tool"]
+
+# The reserved call that carries an answer in words in the json and hybrid formats.
+ANSWER = "__answer__"
+NO_TOOL_FITS = "None of the available tools fits this request."
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
+
+    def to_json(self) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    name: str
+    arguments: Json
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "arguments": self.arguments}
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """One message. An assistant turn with neither words nor calls means that no tool fits."""
+
+    role: Role
+    content: str = ""
+    calls: tuple[Call, ...] = ()
+    thought: str = ""
+    weight: int = 1
+
+    @property
+    def is_target(self) -> bool:
+        return self.role == "assistant" and self.weight != 0
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """Tool turns follow the assistant turn that they answer, in the order of its calls."""
+
+    id: str
+    tools: tuple[Tool, ...]
+    turns: tuple[Turn, ...]
+
+    @property
+    def targets(self) -> list[int]:
+        return [index for index, turn in enumerate(self.turns) if turn.is_target]
+
+    @property
+    def query(self) -> str:
+        return next((turn.content for turn in self.turns if turn.role == "user"), "")
+
+    def to_json(self) -> Json:
+        return {"id": self.id, "tools": [tool.to_json() for tool in self.tools], "messages": to_messages(self.turns)}
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """What a model wrote. `calls` is None when it did not parse, which is not a choice to make no call."""
+
+    text: str
+    calls: tuple[Call, ...] | None
+    content: str = ""
+    thought: str = ""
+    status: Literal["ok", "cut_off", "failed"] = "ok"
+
+
+def to_messages(turns: Sequence[Turn]) -> list[Json]:
+    """Turns in the OpenAI and transformers shape."""
+    messages: list[Json] = []
+    unanswered: list[Json] = []
+    count = 0
+    for turn in turns:
+        message: Json = {"role": turn.role, "content": turn.content}
+        if turn.thought:
+            message["reasoning_content"] = turn.thought
+        if turn.calls:
+            message["tool_calls"] = [
+                {"id": f"call_{count + n}", "type": "function", "function": call.to_json()}
+                for n, call in enumerate(turn.calls)
+            ]
+            count += len(turn.calls)
+            unanswered = list(message["tool_calls"])
+        if turn.role == "tool" and unanswered:
+            call = unanswered.pop(0)
+            message |= {"tool_call_id": call["id"], "name": call["function"]["name"]}
+        if turn.role == "assistant" and not turn.weight:
+            message["weight"] = 0
+        messages.append(message)
+    return messages
