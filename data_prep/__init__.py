@@ -1,0 +1,1 @@
+"""Readers, repair, filters, augmentation and synthetic traces."""

@@ -1,0 +1,104 @@
+"""Seeded augmentation: no-call examples, distractor tools, shuffled tools and function masking."""
+
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from random import Random
+
+from tooltune.config import Augment
+from tooltune.data_prep.ledger import Draft, Ledger
+from tooltune.similarity import words
+from tooltune.trace import Call, Tool, Trace, Turn
+
+_COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
+
+
+def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger) -> Iterator[Draft]:
+    pool = list({tool.name: tool for draft in drafts for tool in draft.trace.tools}.values())
+    for number, draft in enumerate(drafts):
+        rng = Random(f"{seed}:{number}")
+        unfit = _strangers(draft.trace, pool, options.distractors + 1, rng)
+        variants = [draft]
+        if rng.random() < options.no_call and (declined := _declined(draft.trace, unfit[-1:])):
+            ledger.added["no_call"] += 1
+            variants.append(Draft(declined, {}))
+        for variant in variants:
+            _vary(variant, unfit[: options.distractors], options, rng)
+            yield variant
+
+
+def _vary(draft: Draft, distractors: list[Tool], options: Augment, rng: Random) -> None:
+    tools = list(draft.trace.tools)
+    for tool in distractors:
+        if tool not in tools:
+            tools.insert(rng.randint(0, len(tools)), tool)
+            draft.note("distractors_added")
+    if options.shuffle_tools and len(tools) > 1:
+        rng.shuffle(tools)
+        draft.note("tools_shuffled")
+    draft.trace = replace(draft.trace, tools=tuple(tools))
+    if rng.random() < options.mask and tools:
+        draft.trace = mask(draft.trace, rng)
+        draft.note("names_masked")
+
+
+def _topic(tool: Tool) -> set[str]:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", tool.name)
+    return {word.rstrip("s") for word in words(f"{name} {tool.description}") if len(word) > 2 and word not in _COMMON}
+
+
+def _alike(tool: Tool, other: Tool) -> bool:
+    """A look-alike of the right tool might fit too, which would make the label wrong."""
+    one, two = _topic(tool), _topic(other)
+    return tool.name == other.name or len(one & two) > 0.5 * min(len(one), len(two))
+
+
+def _strangers(trace: Trace, pool: list[Tool], count: int, rng: Random) -> list[Tool]:
+    drawn = rng.sample(pool, min(len(pool), count + 8))
+    return [tool for tool in drawn if not any(_alike(tool, offered) for offered in trace.tools)][:count]
+
+
+def _declined(trace: Trace, spare: list[Tool]) -> Trace | None:
+    first = next(index for index, turn in enumerate(trace.turns) if turn.role == "assistant")
+    if not trace.turns[first].calls or not trace.turns[first].is_target:
+        return None
+    called = {call.name for turn in trace.turns for call in turn.calls}
+    right = [tool for tool in trace.tools if tool.name in called]
+    tools = [tool for tool in trace.tools if not any(_alike(tool, each) for each in right)] or spare
+    refusal = Turn("assistant", thought="None of the tools does what is asked.")
+    return Trace(f"{trace.id}+no_call", tuple(tools), (*trace.turns[:first], refusal))
+
+
+def mask(trace: Trace, rng: Random) -> Trace:
+    """Random names for tools and parameters. One with no description keeps its name, which is all that it has."""
+    taken = {tool.name for tool in trace.tools}
+
+    def fresh() -> str:
+        while (name := "".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 7)))) in taken:
+            pass
+        taken.add(name)
+        return name
+
+    names = {tool.name: fresh() for tool in trace.tools if tool.description}
+    keys = {
+        tool.name: {key: fresh() for key, spec in tool.parameters["properties"].items() if spec.get("description")}
+        for tool in trace.tools
+    }
+
+    def masked_tool(tool: Tool) -> Tool:
+        new, schema = keys[tool.name], dict(tool.parameters)
+        schema["properties"] = {new.get(key, key): spec for key, spec in schema["properties"].items()}
+        if "required" in schema:
+            schema["required"] = [new.get(key, key) for key in schema["required"]]
+        return Tool(names.get(tool.name, tool.name), tool.description, schema)
+
+    def masked_turn(turn: Turn) -> Turn:
+        calls, thought = [], turn.thought
+        for call in turn.calls:
+            new, name = keys.get(call.name, {}), names.get(call.name, call.name)
+            calls.append(Call(name, {new.get(key, key): value for key, value in call.arguments.items()}))
+            thought = re.sub(rf"(?<!\w){re.escape(call.name)}(?!\w)", name.replace("\\", r"\\"), thought)
+        return replace(turn, calls=tuple(calls), thought=thought)
+
+    return Trace(trace.id, tuple(map(masked_tool, trace.tools)), tuple(map(masked_turn, trace.turns)))

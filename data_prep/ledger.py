@@ -1,0 +1,162 @@
+"""The accounts: every record read ends up kept, or dropped with a reason."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import IO, Any
+
+from tooltune.errors import UsageError
+from tooltune.trace import Json, Trace
+
+# Sound records that an option or the source's own marks leave out. `strict` does not stop at these.
+BY_CHOICE = {
+    "duplicate",
+    "repeated_call",
+    "error_result",
+    "ungrounded_number",
+    "bfcl_overlap",
+    "give_up",
+    "marked_invalid",
+    "over_limit",
+    "down_weighted",
+}
+
+
+class BadRecord(Exception):
+    """Raised inside a reader. It leaves the reader as a `Dropped`."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail or reason)
+        self.dropped = Dropped(reason, detail)
+
+
+@dataclass(frozen=True)
+class Dropped:
+    reason: str
+    detail: str = ""
+
+
+@dataclass(eq=False, slots=True)
+class Record:
+    """One unit of input. It is kept if at least one of its steps stays a target."""
+
+    file: str
+    position: str
+    raw: Any = None
+    repairs: set[str] = field(default_factory=set)
+    open_steps: int = 0
+    kept: bool = False
+
+
+@dataclass
+class Draft:
+    """A trace on its way through the pipeline, with the record behind each target turn."""
+
+    trace: Trace
+    records: dict[int, Record]
+
+    def note(self, repair: str) -> None:
+        for record in self.records.values():
+            record.repairs.add(repair)
+
+    def trimmed(self) -> Trace:
+        """Without the turns after the last target, other than its results."""
+        end = self.trace.targets[-1] + 1
+        while end < len(self.trace.turns) and self.trace.turns[end].role == "tool":
+            end += 1
+        if end < len(self.trace.turns):
+            self.note("turns_after_last_target_removed")
+        return replace(self.trace, turns=self.trace.turns[:end])
+
+
+class Ledger:
+    def __init__(self, rejects: IO[str] | None = None, strict: bool = False) -> None:
+        self._rejects, self._strict = rejects, strict
+        self.read = self.kept = self.traces = self.steps = 0
+        self.dropped: Counter[str] = Counter()
+        self.repaired: Counter[str] = Counter()
+        self.steps_dropped: Counter[str] = Counter()
+        self.formats: Counter[str] = Counter()
+        self.added: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+        self.skipped: Counter[str] = Counter()
+
+    def drop(self, record: Record, why: Dropped) -> None:
+        self._mention(record, why, "record")
+        self.dropped[why.reason] += 1
+
+    def drop_step(self, record: Record, why: Dropped) -> None:
+        """Counts a step that is no longer a target. The record goes with its last step."""
+        record.open_steps -= 1
+        self.steps_dropped[why.reason] += 1
+        if record.open_steps or record.kept:
+            record.repairs.add("step_not_trained")
+            self._mention(record, why, "step")
+            self._settle(record)
+        else:
+            self.drop(record, why)
+
+    def refuse(self, draft: Draft, turn: int, why: Dropped) -> None:
+        turns = list(draft.trace.turns)
+        if record := draft.records.pop(turn, None):
+            if record.raw is None and self._rejects and why.reason != "over_limit":
+                record.raw = replace(draft.trace, turns=tuple(turns[: turn + 1])).to_json()
+            self.drop_step(record, why)
+        else:
+            self.steps_dropped[f"{why.reason}_in_added_trace"] += 1
+        turns[turn] = replace(turns[turn], weight=0)
+        draft.trace = replace(draft.trace, turns=tuple(turns))
+
+    def refuse_all(self, draft: Draft, why: Dropped) -> None:
+        for turn in draft.trace.targets:
+            self.refuse(draft, turn, why)
+
+    def keep(self, draft: Draft) -> Trace:
+        trace = draft.trimmed()
+        self.traces += 1
+        self.steps += len(trace.targets)
+        for record in draft.records.values():
+            record.open_steps -= 1
+            record.kept = True
+            self._settle(record)
+        return trace
+
+    def _settle(self, record: Record) -> None:
+        if record.kept and not record.open_steps:
+            self.kept += 1
+            self.repaired.update(sorted(record.repairs))
+            for repair in record.repairs:
+                self.examples.setdefault(repair, f"{record.file}, {record.position}")
+
+    def _mention(self, record: Record, why: Dropped, scope: str) -> None:
+        where = f"{record.file}, {record.position}" + (f": {why.detail}" if why.detail else "")
+        if self._strict and why.reason not in BY_CHOICE:
+            raise UsageError(f"{why.reason} in {where}. Mend that record, or turn strict off to drop it.")
+        self.examples.setdefault(why.reason, where.encode(errors="replace").decode())
+        if self._rejects and why.reason not in ("over_limit", "down_weighted"):
+            row = {"file": record.file, "position": record.position, "reason": why.reason, "detail": why.detail}
+            # ASCII, because a rejected record may hold bytes that are not text.
+            self._rejects.write(json.dumps(row | {"scope": scope, "record": record.raw}, default=str) + "\n")
+
+    def require_some(self) -> None:
+        if self.kept:
+            return
+        if not self.read:
+            raise UsageError("The input holds no records. Give a file of tool-use conversations.")
+        reason, count = self.dropped.most_common(1)[0]
+        mend = {
+            "too_long": "Raise trainer.max_length.",
+            "unknown_format": "tooltune reads ToolBench, OpenAI, ShareGPT, Glaive, xLAM, Hermes, ToolACE and Seal-Tools.",
+        }.get(reason, "Check that this is the file you meant, and that it is whole.")
+        raise UsageError(f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}")
+
+    def report(self) -> Json:
+        counters = ("dropped", "repaired", "steps_dropped", "added", "formats", "skipped")
+        return {
+            "read": self.read,
+            "kept": self.kept,
+            **{name: dict(getattr(self, name).most_common()) for name in counters},
+            "traces": self.traces,
+            "steps": self.steps,
+            "examples": self.examples,
+        }

@@ -1,0 +1,94 @@
+"""Read, repair, filter, mix and augment. The caller settles each draft with `Ledger.keep`."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from tooltune.config import Augment, DataConfig
+from tooltune.data_prep.augment import augment
+from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.ledger import Draft, Dropped, Ledger
+from tooltune.data_prep.reading import SourceReader
+from tooltune.data_prep.repair import repair
+from tooltune.data_prep.scrub import scrub
+from tooltune.data_prep.sources import Source, resolve
+from tooltune.data_prep.split import split
+from tooltune.trace import Trace
+
+
+def prepare(
+    sources: Sequence[Source], options: DataConfig, ledger: Ledger, seed: int = 0, avoid: Sequence[str] = ()
+) -> tuple[Iterable[Draft], list[Draft]]:
+    """The training drafts and the validation drafts. It streams unless an option needs all the data."""
+    drafts: Iterable[Draft] = _mixed(sources, options, ledger, seed, avoid)
+    held: list[Draft] = []
+    if options.limit:
+        drafts = _sample(drafts, options.limit, Random(seed), ledger)
+    if options.validation and (drafts := list(drafts)):
+        drafts, held = split(drafts, options.validation, options.hold_out_tools, seed)
+        if options.hold_out_tools:
+            _hide_tools(drafts, held)
+        ledger.added -= Counter("weighted_copy" for draft in held if not draft.records)
+        held = [draft for draft in held if draft.records]
+    if options.augment != Augment():
+        drafts = augment(list(drafts), options.augment, seed, ledger)
+    return drafts, held
+
+
+def _mixed(
+    sources: Sequence[Source], options: DataConfig, ledger: Ledger, seed: int, avoid: Sequence[str]
+) -> Iterator[Draft]:
+    reader, sieve = SourceReader(ledger, options.keep_retries), Sieve(options.filters, avoid)
+    for number, source in enumerate(sources):
+        rng = Random(f"{seed}:{number}")
+        drafts: Iterable[Draft] = _cleaned(reader.read(source), sieve, options.redact, ledger)
+        for draft in _sample(drafts, source.limit, rng, ledger) if source.limit else drafts:
+            copies = int(source.weight) + (rng.random() < source.weight % 1)
+            if not copies:
+                ledger.refuse_all(draft, Dropped("down_weighted"))
+                continue
+            extra = [Draft(replace(draft.trace, id=f"{draft.trace.id}+{copy}"), {}) for copy in range(1, copies)]
+            ledger.added.update(["weighted_copy"] * len(extra))
+            yield from (draft, *extra)
+
+
+def _cleaned(drafts: Iterable[Draft], sieve: Sieve, redact: bool, ledger: Ledger) -> Iterator[Draft]:
+    for draft in drafts:
+        scrub(draft, redact)
+        repair(draft, ledger)
+        sieve.apply(draft, ledger)
+        if draft.trace.targets:
+            for record in draft.records.values():
+                record.raw = None  # Callers may hold every draft, and the trace says the same.
+            yield draft
+
+
+def _sample(drafts: Iterable[Draft], limit: int, rng: Random, ledger: Ledger) -> list[Draft]:
+    """A seeded sample in input order. The first rows of a file are often not typical of it."""
+    kept: list[tuple[float, int, Draft]] = []
+    for number, draft in enumerate(drafts):
+        heapq.heappush(kept, (rng.random(), number, draft))
+        if len(kept) > limit:
+            ledger.refuse_all(heapq.heappop(kept)[2], Dropped("over_limit"))
+    return [draft for _, _, draft in sorted(kept, key=lambda entry: entry[1])]
+
+
+def _hide_tools(train: Sequence[Draft], held: Sequence[Draft]) -> None:
+    """A held-out tool may not be seen in training even as a tool that goes unused."""
+    hidden = {call.name for draft in held for turn in draft.trace.turns for call in turn.calls}
+    for draft in train:
+        tools = tuple(tool for tool in draft.trace.tools if tool.name not in hidden)
+        if len(tools) < len(draft.trace.tools):
+            draft.trace = replace(draft.trace, tools=tools)
+            draft.note("held_out_tool_removed")
+
+
+def read_traces(paths: Any) -> tuple[list[Trace], dict[str, Any]]:
+    """The traces in any supported files, repaired and checked, and the data report."""
+    ledger = Ledger()
+    traces = [ledger.keep(draft) for draft in prepare(resolve(paths), DataConfig(), ledger)[0]]
+    ledger.require_some()
+    return traces, ledger.report()
