@@ -1,0 +1,1 @@
+"""Benchmarks, verdicts and intervals."""

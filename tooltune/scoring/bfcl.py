@@ -1,0 +1,137 @@
+"""BFCL's single-turn items, from V4 or a V2 folder, and their fixed split."""
+
+import json
+import logging
+import re
+from functools import cache
+from typing import Any
+
+from tooltune.errors import UsageError, did_you_mean
+from tooltune.files import digest, dumps
+from tooltune.schema import normalise_parameters
+from tooltune.scoring.checker import judge, language_of
+from tooltune.scoring.download import data_folder
+from tooltune.scoring.items import Benchmark, Item
+from tooltune.trace import Json, Tool, Turn
+
+log = logging.getLogger(__name__)
+
+PYTHON = ["simple_python", "multiple", "parallel", "parallel_multiple"]
+NON_LIVE = ["simple_python", "simple_java", "simple_javascript", *PYTHON[1:], "irrelevance"]
+LIVE_AST = ["live_simple", "live_multiple", "live_parallel", "live_parallel_multiple"]
+LIVE = [*LIVE_AST, "live_irrelevance", "live_relevance"]
+_GROUPS = {"all": NON_LIVE + LIVE, "non_live": NON_LIVE, "live": LIVE, "python": PYTHON}
+_V2_NAMES = {"simple": "simple_python", "java": "simple_java", "javascript": "simple_javascript"}
+_NOT_SCORED = {
+    r"rest|exec.*": "it runs calls against live services with four API keys, and BFCL retired it in April 2025",
+    r"multi_turn.*|memory.*|web_search.*|format_sensitivity|agentic": "tooltune scores the single-turn categories only",
+}
+
+
+class Bfcl:
+    def __init__(self, folder: str | None) -> None:
+        self._root = data_folder(folder)
+        names = [re.fullmatch(r"BFCL_v(\d+)_(\w+)\.json", path.name) for path in self._root.iterdir()]
+        found = [(int(name[1]), _V2_NAMES.get(name[2], name[2]), name[0]) for name in names if name]
+        if not found:
+            raise UsageError(f"{folder} holds no BFCL_v*.json file. Point it at BFCL's data folder.")
+        version = max(found)[0]
+        self.name = f"BFCL V{version}"
+        self._files = {category: file for each, category, file in found if each == version}
+        self._items: dict[str, list[Item]] = {}
+
+    def categories(self, asked: Any) -> list[str]:
+        chosen: list[str] = []
+        for name in map(str, asked if isinstance(asked, list) else str(asked).split(",")):
+            name = _V2_NAMES.get(name, name)
+            for pattern, why in _NOT_SCORED.items():
+                if re.fullmatch(pattern, name):
+                    raise UsageError(f"{name} is not scored: {why}. Take it out of eval.categories.")
+            here = [each for each in _GROUPS.get(name, [name]) if each in self._files and each in _GROUPS["all"]]
+            if not here:
+                known = [each for each in _GROUPS["all"] if each in self._files] + list(_GROUPS)
+                raise UsageError(
+                    f"{self.name} has no category {name} here.{did_you_mean(name, known)} Use: {', '.join(known)}."
+                )
+            chosen += here
+        if not chosen:
+            raise UsageError("eval.categories is empty. Name a category, or pass eval=none.")
+        return list(dict.fromkeys(chosen))
+
+    def _rows(self, *parts: str) -> list[Json]:
+        path = self._root.joinpath(*parts)
+        try:
+            return [json.loads(line) for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+        except (OSError, ValueError) as error:
+            raise UsageError(f"{path} cannot be read ({error}). Copy BFCL's data folder again, whole.") from error
+
+    def items(self, category: str) -> list[Item]:
+        if category not in self._items:
+            file = self._files[category]
+            answers = [] if "relevance" in category else self._rows("possible_answer", file)
+            expected = {row["id"]: row["ground_truth"] for row in answers}
+            rows = self._rows(file)
+            if answers and (lost := [row["id"] for row in rows if row["id"] not in expected]):
+                raise UsageError(f"possible_answer/{file} has no answer for {lost[0]}. Copy BFCL's data again, whole.")
+            self._items[category] = [_item(row, category, expected.get(row["id"])) for row in rows]
+        return self._items[category]
+
+    def everything(self) -> list[Item]:
+        return [item for category in self.categories("all") for item in self.items(category)]
+
+    def benchmark(self, categories: Any, split: str, limit: int | None) -> Benchmark:
+        items, sampled = [], False
+        for category in self.categories(categories):
+            part = [item for item in self.items(category) if split in ("all", split_of(item.id))]
+            # By hash, so that the sample is fixed, and a larger one holds the smaller.
+            sample = set(sorted((item.id for item in part), key=digest)[:limit])
+            sampled |= len(sample) < len(part)
+            items += [item for item in part if item.id in sample]
+        return Benchmark(self.name, split, items, judge, sampled)
+
+
+@cache
+def load(folder: str | None) -> Bfcl:
+    return Bfcl(folder)
+
+
+def queries(folder: str | None) -> list[str]:
+    """What training data must not repeat. With no BFCL data at hand it warns and gives none."""
+    try:
+        return [turn.content for item in load(folder).everything() for turn in item.turns[-1:]]
+    except UsageError as error:
+        if folder:
+            raise
+        log.warning("The data is not checked for overlap with BFCL. %s", error)
+        return []
+
+
+def split_of(item_id: str) -> str:
+    """Dev is every item whose number divides by five."""
+    return "test" if int(re.findall(r"_(\d+)", item_id)[0]) % 5 else "dev"
+
+
+def _item(row: Json, category: str, expected: Any) -> Item:
+    messages = row["question"][0] if isinstance(row["question"][0], list) else row["question"]
+    turns = tuple(Turn(message["role"], message["content"]) for message in messages)
+    tools = tuple(_tool(function, language_of(category)) for function in row["function"])
+    return Item(row["id"], category, tools, turns, expected, row["function"])
+
+
+def _tool(function: Json, language: str) -> Tool:
+    parameters = function["parameters"]
+    if language != "Python":
+        properties = {name: _as_source(spec, language) for name, spec in parameters["properties"].items()}
+        parameters = {**parameters, "properties": properties}
+    return Tool(function["name"], function.get("description", ""), normalise_parameters(parameters))
+
+
+def _as_source(spec: Json, language: str) -> Json:
+    """The checker wants Java and JavaScript arguments as strings of source text, so the prompt asks for those."""
+    kind = spec["type"] + (f" of {spec['items']['type']}" if "items" in spec else "")
+    note = f"{spec.get('description', '')} {language} {kind}, as source text."
+    rest = {key: value for key, value in spec.items() if key not in ("items", "properties")}
+    return rest | {
+        "type": "string",
+        "description": note + (f" Keys: {dumps(spec['properties'])}" if "properties" in spec else ""),
+    }

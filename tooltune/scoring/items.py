@@ -1,0 +1,75 @@
+"""What benchmarks have in common: items, verdicts and kinds of error."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from tooltune.trace import Json, Reply, Tool, Turn
+
+ERROR_KINDS = (
+    "format",
+    "no call",
+    "needless call",
+    "wrong tool",
+    "wrong number of calls",
+    "missing argument",
+    "unknown argument",
+    "wrong type",
+    "wrong number",
+    "wrong value",
+    "cut off",
+    "failed",
+)
+
+
+@dataclass(frozen=True)
+class Item:
+    """`tools` and `turns` are what the model sees. `functions` and `expected` are what the checker reads."""
+
+    id: str
+    category: str
+    tools: tuple[Tool, ...]
+    turns: tuple[Turn, ...]
+    expected: Any = None
+    functions: list[Json] = field(default_factory=list)
+
+    @property
+    def question(self) -> str:
+        return next((turn.content for turn in reversed(self.turns) if turn.role == "user"), "")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`valid` is the official verdict. `error` is set whenever `strict` is false."""
+
+    id: str
+    category: str
+    valid: bool
+    strict: bool
+    error: str | None
+    measures: dict[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> Json:
+        return {
+            "id": self.id,
+            "category": self.category,
+            "valid": self.valid,
+            "strict": self.strict,
+            "error": self.error,
+        }
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    split: str
+    items: list[Item]
+    judge: Callable[[Item, Reply], Verdict]
+    sampled: bool = False
+
+
+def unusable(reply: Reply) -> str | None:
+    """The kind of error of a reply that cannot be right whatever was asked."""
+    if reply.status != "ok":
+        return reply.status.replace("_", " ")
+    return "format" if reply.calls is None else None
