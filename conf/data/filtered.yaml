@@ -1,0 +1,4 @@
+filters:
+  repeated_calls: true
+  error_results: true
+  ungrounded_numbers: true

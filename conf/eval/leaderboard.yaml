@@ -1,0 +1,3 @@
+categories: all
+split: all
+limit: null

@@ -1,0 +1,2 @@
+use_rslora: true
+lora_alpha: 8

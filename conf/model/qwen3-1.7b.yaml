@@ -1,0 +1,1 @@
+name: Qwen/Qwen3-1.7B

@@ -1,0 +1,1 @@
+"""The LangGraph tool loop."""

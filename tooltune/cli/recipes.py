@@ -1,0 +1,55 @@
+"""Finds recipes: a file of the user's, or one that ships with tooltune."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import tooltune.conf
+import tooltune.recipes
+from tooltune.errors import UsageError, did_you_mean, first_line
+
+CONF = Path(tooltune.conf.__file__).resolve().parent
+
+
+def shipped() -> dict[str, Path]:
+    recipes = {path.stem: path for path in sorted(Path(tooltune.recipes.__file__).parent.glob("*.yaml"))}
+    return recipes | {f"accelerate/{path.stem}": path for path in sorted((CONF / "accelerate").glob("*.yaml"))}
+
+
+def find(name: str) -> Path:
+    """A file always wins over a shipped recipe of the same name."""
+    for path in (Path(name), Path(f"{name}.yaml")):
+        if path.is_file():
+            return path
+    if name not in shipped():
+        hint = did_you_mean(name, shipped()) or " `tooltune recipes` lists them; settings are written key=value."
+        raise UsageError(f"{name} is neither a file nor a recipe.{hint}")
+    return shipped()[name]
+
+
+def load(path: Path) -> dict[str, Any]:
+    import yaml
+    from omegaconf import OmegaConf
+
+    if path.suffix not in (".yaml", ".yml"):
+        raise UsageError(f"{path} is not a YAML recipe. If it is data, pass data.path={path}.")
+    try:
+        content: Any = OmegaConf.to_container(OmegaConf.load(path))
+    except (yaml.YAMLError, OSError, UnicodeError) as error:
+        raise UsageError(f"{path} is not valid YAML: {first_line(error)}. Correct it.") from error
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} is not a mapping of settings. `tooltune recipes quickstart` prints an example.")
+    return content
+
+
+def show(arguments: argparse.Namespace) -> None:
+    if arguments.name:
+        print(find(arguments.name).read_text(encoding="utf-8"), end="")
+        return
+    for name, path in shipped().items():
+        summary = (
+            "A config for `accelerate launch --config_file`."
+            if "/" in name
+            else path.read_text(encoding="utf-8").partition("\n")[0]
+        )
+        print(f"{name:24}{summary.lstrip('# ')}")

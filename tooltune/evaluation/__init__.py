@@ -1,0 +1,1 @@
+"""Runs a generator over a benchmark and records the result."""

@@ -1,0 +1,20 @@
+"""Opens a local model for the evaluator."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from tooltune.config import EvalConfig
+from tooltune.evaluation.engine import Opener
+from tooltune.generation.local import LocalGenerator, for_inference
+from tooltune.generation.models import Loaded
+from tooltune.generation.request import Generator
+
+
+def opener(load: Callable[[], Loaded], config: EvalConfig) -> Opener:
+    @contextmanager
+    def open_model() -> Iterator[Generator]:
+        loaded = load()
+        with for_inference(loaded.model):
+            yield LocalGenerator(loaded, config.max_new_tokens, config.batch_size)
+
+    return open_model

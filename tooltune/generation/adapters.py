@@ -1,0 +1,67 @@
+"""An adapter folder: plain PEFT, the tokenizer, and the format in tooltune.json."""
+
+import dataclasses
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tooltune.config import ModelConfig, TargetConfig
+from tooltune.errors import UsageError, first_line
+from tooltune.files import read_json, write_json
+from tooltune.formats.base import Format
+from tooltune.runs import FORMAT_VERSION, read_versioned
+from tooltune.trace import Json
+
+CARD = "tooltune.json"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to load: a base model, an adapter on it, or a merged export."""
+
+    model: ModelConfig
+    target: TargetConfig
+    adapter: Path | None = None
+    card: Json = field(default_factory=dict)
+
+
+def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Format, **facts: object) -> None:
+    base = {"name": model.name, "revision": model.revision, "bits": model.bits}
+    described = {"model": base, "target": dataclasses.asdict(target), "frame": dataclasses.asdict(fmt.frame)}
+    write_json(folder / CARD, {"format_version": FORMAT_VERSION, **described, **facts})
+
+
+def _folder(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if (path / "metrics.json").exists() and not (path / "adapter").is_dir():
+            raise UsageError(
+                f"{name} has no adapter. If it is an unfinished training run, pass resume={name} to train."
+            )
+        return path / "adapter" if (path / "adapter").is_dir() else path
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir():
+        raise UsageError(f"{name} is not a folder. Name a run, an adapter, an export, or ORG/NAME on the Hub.")
+    import huggingface_hub as hub
+
+    try:
+        return Path(
+            hub.snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors", "*.txt", "*.model"])
+        )
+    except Exception as error:  # The client raises a different type for each kind of network failure.
+        raise UsageError(
+            f"{name} is not a folder, and the Hub did not give it ({first_line(error)}). "
+            "Check the name; a private model needs `hf auth login`."
+        ) from error
+
+
+def find(name: str, model: ModelConfig, target: TargetConfig) -> Subject:
+    """`model` and `target` apply where the folder does not say otherwise."""
+    folder = _folder(name)
+    card = read_versioned(folder / CARD) if (folder / CARD).exists() else {}
+    target = TargetConfig(**card["target"]) if card else target
+    if (folder / "adapter_config.json").exists():
+        base = card.get("model") or {"name": read_json(folder / "adapter_config.json")["base_model_name_or_path"]}
+        return Subject(replace(model, **base), target, folder, card)
+    if (folder / "config.json").exists():
+        return Subject(replace(model, name=str(folder), revision=None), target, None, card)
+    raise UsageError(f"{name} holds neither an adapter nor a model. Name a run, an adapter or an export.")

@@ -1,0 +1,159 @@
+"""Loads tokenizers and models, on the device and in the precision that suit the machine."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tooltune.config import ModelConfig
+from tooltune.errors import UsageError, first_line, require_extra
+from tooltune.formats import make_format
+from tooltune.formats.base import Format, Frame
+from tooltune.formats.frames import format_for
+from tooltune.generation.adapters import Subject
+from tooltune.generation.guided import Guide
+
+
+@dataclass
+class Loaded:
+    model: Any
+    tokenizer: Any
+    fmt: Format
+
+    @cached_property
+    def stops(self) -> list[int]:
+        ours = [self.tokenizer.convert_tokens_to_ids(self.fmt.frame.end), self.tokenizer.eos_token_id]
+        return list(dict.fromkeys(token for token in ours + own_stops(self.model) if token is not None))
+
+    @cached_property
+    def guide(self) -> Guide:
+        return Guide(self.tokenizer, self.fmt, self.stops)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def own_stops(model: Any) -> list[int]:
+    ids = model.generation_config.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def context_length(config: Any) -> int:
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+
+def pick_device(use_cpu: bool = False) -> torch.device:
+    if use_cpu or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+
+
+def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    if config.dtype != "auto":
+        return getattr(torch, config.dtype)
+    # On most CPUs, bf16 matrix products are several times slower than fp32.
+    native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native_bf16 else torch.float32
+
+
+def _fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
+    name = str(Path(config.name).expanduser())
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise UsageError(f"The model folder {config.name} does not exist. Correct model.name.")
+    try:
+        return loader.from_pretrained(
+            name, revision=config.revision, trust_remote_code=config.trust_remote_code, **options
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Hub, network and file errors share no type.
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{name} runs code of its own. If you trust it, pass model.trust_remote_code=true."
+            ) from error
+        raise UsageError(
+            f"The model {name} cannot be loaded ({first_line(error)}). Check model.name; a gated model needs `hf auth login`."
+        ) from error
+
+
+def load_config(config: ModelConfig) -> Any:
+    found = _fetch(AutoConfig, config)
+    causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map")
+    if not causal or any(name.endswith("MaskedLM") for name in found.architectures or ()):
+        raise UsageError(f"{config.name} is not a causal language model. Correct model.name.")
+    return found
+
+
+def load_format(subject: Subject) -> tuple[Any, Format]:
+    """The tokenizer and the format. No weights are loaded."""
+    if not subject.card:
+        load_config(subject.model)
+        tokenizer = _fetch(AutoTokenizer, subject.model)
+        return tokenizer, format_for(tokenizer, subject.target)
+    tokenizer = AutoTokenizer.from_pretrained(
+        subject.adapter or subject.model.name, trust_remote_code=subject.model.trust_remote_code
+    )
+    fmt = make_format(subject.target.name, subject.target.trigger, Frame(**subject.card["frame"]))
+    # The saved template, so that an adapter keeps its prompt when tooltune's own changes.
+    fmt.chat_template = tokenizer.chat_template
+    return tokenizer, fmt
+
+
+def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
+    dtype = pick_dtype(config, device)
+    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
+    if getattr(load_config(config).get_text_config(), "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA has no soft cap.
+    if config.bits:
+        require_extra("qlora", "bitsandbytes")
+        options["quantization_config"] = BitsAndBytesConfig(
+            load_in_4bit=config.bits == 4,
+            load_in_8bit=config.bits == 8,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=dtype,
+            bnb_4bit_quant_storage=dtype if device.type == "cuda" else torch.uint8,  # FSDP shards only floats.
+        )
+    model = _fetch(AutoModelForCausalLM, config, **options)
+    if len(tokenizer) > (known := model.get_input_embeddings().num_embeddings):
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[known:] = layer.weight.data[:known].mean(0)
+    return model
+
+
+def _with_adapter(model: Any, folder: Path) -> Any:
+    from peft import PeftModel, get_peft_model_state_dict
+    from safetensors import SafetensorError, safe_open
+
+    mend = "Load it on the base model that it was trained on."
+    try:
+        with safe_open(folder / "adapter_model.safetensors", "pt") as file:
+            saved = set(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise UsageError(f"{folder} has no readable adapter_model.safetensors ({error}). Copy it again.") from error
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+    except (ValueError, RuntimeError, IndexError) as error:
+        raise UsageError(f"The adapter {folder} does not fit its base model ({first_line(error)}). {mend}") from error
+    # PEFT only warns when weights go unused, and the base model would be scored under the adapter's name.
+    needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
+    if odd := needed - saved or {key for key in saved - needed if "lora_" in key}:
+        raise UsageError(f"{len(odd)} weights of the adapter {folder} match no module, such as {min(odd)}. {mend}")
+    return model
+
+
+def load(subject: Subject, device: torch.device | None = None) -> Loaded:
+    tokenizer, fmt = load_format(subject)
+    model = load_base(subject.model, tokenizer, device or pick_device())
+    return Loaded((_with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)

@@ -1,0 +1,128 @@
+"""The processes of one launch. Every method is collective, and trivial when there is one process."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+from tooltune.errors import RunError, Stopped, UsageError, first_line
+
+T = TypeVar("T")
+
+# Rank 0 may prepare data for a long time while the others wait.
+_PATIENCE = timedelta(hours=6)
+
+
+class Ranks:
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, failures: Any = None) -> None:
+        self.rank, self.size, self._group, self._failures = rank, size, group, failures
+        self._signalled = False
+
+    @property
+    def main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Runs on every rank. If it fails on one it fails on all, so that none is left waiting."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather(error if isinstance(error, UsageError | RunError | Stopped) else RunError(first_line(error)))
+            raise
+        if failure := next(filter(None, self.gather(None)), None):
+            raise failure
+        return result
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Runs on rank 0, and gives every rank the result or the error."""
+        result: list[Any] = [self.each(work if self.main else lambda: None)]
+        if self.size > 1:
+            import torch.distributed as dist
+
+            dist.broadcast_object_list(result, src=0, group=self._group)
+        return result[0]
+
+    def all_failed(self) -> bool:
+        """After a failure: whether the other ranks left the job too, so that a sweep can go on."""
+        if self.size == 1:
+            return True
+        import torch.distributed as dist
+
+        try:
+            dist.monitored_barrier(self._failures, timeout=timedelta(seconds=30))
+        except RuntimeError:
+            return False
+        return True
+
+    def stop_requested(self) -> bool:
+        return any(self.gather(self._signalled))
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C only set a flag, so that the run can save. A second Ctrl-C acts at once."""
+
+        def handle(number: int, _frame: object) -> None:
+            if self._signalled and number == signal.SIGINT and self.size == 1:
+                raise KeyboardInterrupt
+            self._signalled = True
+
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, handle) for number in numbers}
+        try:
+            yield
+        finally:
+            self._signalled = False
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _processes_asked() -> int:
+    """What `accelerate launch` was told. It passes this on only when it really starts that many."""
+    import psutil
+
+    try:
+        words = (
+            " ".join(psutil.Process(os.getppid()).cmdline())
+            .replace("=", " ")
+            .replace("num-processes", "num_processes")
+            .split()
+        )
+        return int(words[words.index("--num_processes") + 1]) if "launch" in words[:4] else 1
+    except (psutil.Error, ValueError, IndexError):
+        return 1
+
+
+@cache
+def current() -> Ranks:
+    size = int(os.environ.get("WORLD_SIZE", "1"))
+    mend = "Launch with: accelerate launch --multi_gpu --num_processes N -m tooltune train … (also on a CPU)."
+    if size == 1:
+        if "ACCELERATE_MIXED_PRECISION" in os.environ and (asked := _processes_asked()) > 1:
+            raise UsageError(f"accelerate was asked for {asked} processes, but started one. {mend}")
+        return Ranks()
+    if not {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys():
+        raise UsageError(f"WORLD_SIZE is {size}, but the processes cannot find each other and would run apart. {mend}")
+    import torch
+    import torch.distributed as dist
+    from accelerate import PartialState
+
+    state = PartialState(
+        cpu=not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    )
+    if state.num_processes != size:
+        raise UsageError(f"WORLD_SIZE is {size}, but this process is alone, so the jobs would be unrelated. {mend}")
+    groups = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]
+    return Ranks(state.process_index, size, *groups)

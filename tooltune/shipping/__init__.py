@@ -1,0 +1,1 @@
+"""Export, publish and serve."""

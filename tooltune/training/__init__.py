@@ -1,0 +1,1 @@
+"""Token examples, prefix sharing, the trainer and the epoch hook."""

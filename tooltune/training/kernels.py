@@ -1,0 +1,89 @@
+"""Exact savings in time and memory for fp32 LoRA training."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import Linear as Lora
+
+
+class _LoraProduct(torch.autograd.Function):
+    """Adds the low-rank term inside the matrix product. PEFT makes three more passes over the activations."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        scale: float,
+    ) -> torch.Tensor:
+        flat = x.reshape(-1, x.shape[-1])
+        low = (flat @ a.t()).mul_(scale)
+        ctx.save_for_backward(x, weight, a, b, low)
+        ctx.scale = scale
+        output = torch.nn.functional.linear(x, weight, bias)
+        output.view(-1, len(weight)).addmm_(low, b.t())
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight, a, b, low = ctx.saved_tensors
+        grad = grad.reshape(-1, grad.shape[-1])
+        grad_low = (grad @ b).mul_(ctx.scale)
+        grad_x = (grad @ weight).addmm_(grad_low, a).view(x.shape) if ctx.needs_input_grad[0] else None
+        return grad_x, None, None, grad_low.t() @ x.reshape(-1, x.shape[-1]), (low.t() @ grad).t(), None
+
+
+def _fused(layer: Any, x: torch.Tensor) -> torch.Tensor:
+    base, name = layer.base_layer, layer.active_adapters[0]
+    return _LoraProduct.apply(
+        x, base.weight, base.bias, layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+    )
+
+
+def _is_plain(layer: Any) -> bool:
+    return (
+        type(layer) is Lora
+        and type(layer.base_layer) is torch.nn.Linear
+        and not layer.lora_variant
+        and not any(layer.lora_bias.values())
+        and not any(weight.requires_grad for weight in layer.base_layer.parameters())
+        and all(isinstance(dropout, torch.nn.Identity) for dropout in layer.lora_dropout.values())
+        and all(weight.dtype == torch.float32 for weight in layer.parameters())
+    )
+
+
+def plain_lora_layers(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if _is_plain(layer)]
+
+
+@contextmanager
+def fused_lora(layers: list[Any]) -> Iterator[None]:
+    for layer in layers:
+        layer.forward = partial(_fused, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+    node: Any = tensor.grad_fn
+    name = node.name() if node else ""
+    if name == "SiluBackward0":
+        return lambda: torch.nn.functional.silu(node._saved_self)
+    if name == "MulBackward0" and all(source for source, _ in node.next_functions):
+        return lambda: node._saved_self * node._saved_other
+    kept = tensor.detach()
+    return lambda: kept
+
+
+def recomputed_gates() -> torch.autograd.graph.saved_tensors_hooks:
+    """A gated MLP keeps four wide tensors for the backward pass. Two are cheap to make again from the others."""
+    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda make: make())

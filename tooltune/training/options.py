@@ -1,0 +1,132 @@
+"""Checks `trainer.*` and `lora.*` against TRL and PEFT, and builds their config objects."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+from trl import SFTConfig
+
+from tooltune.config import Config
+from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
+from tooltune.generation.models import load_config, pick_device, pick_dtype
+from tooltune.training import memory
+
+_REFUSED = {
+    "tooltune builds its own batches and labels; see the sharing.* keys": (
+        "packing packing_strategy eval_packing padding_free assistant_only_loss completion_only_loss truncation_mode "
+        "dataset_kwargs dataset_text_field dataset_num_proc shuffle_dataset pad_to_multiple_of remove_unused_columns "
+        "train_sampling_strategy auto_find_batch_size dataloader_drop_last ignore_data_skip use_cache"
+    ),
+    "the loss is the mean cross entropy of a step's labelled tokens": (
+        "loss_type label_smoothing_factor average_tokens_across_devices router_aux_loss_coef use_liger_kernel"
+    ),
+    "the format sets the template and the end token; see target": "chat_template_path eos_token pad_token",
+    "tooltune scores each epoch and keeps the best; see the eval.* keys": (
+        "eval_strategy eval_steps eval_on_start load_best_model_at_end metric_for_best_model greater_is_better"
+    ),
+    "use the top-level key output_dir, seed, resume or tracker": "output_dir seed data_seed resume_from_checkpoint report_to",
+    "use the model.* keys": "model_init_kwargs trust_remote_code",
+    "use `tooltune publish`": "push_to_hub hub_token",
+    "checkpoints must be whole to resume from": "save_only_model save_on_each_node enable_jit_checkpoint",
+    "tooltune runs on one device, DDP or FSDP2": "deepspeed parallelism_config torch_compile",
+}
+
+
+def _check_names(section: str, given: Mapping[str, Any], kind: Any) -> None:
+    known = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    for key, value in given.items():
+        if key not in known:
+            raise UsageError(f"{section}.{key} is not an option of {kind.__name__}.{did_you_mean(key, known)}")
+        default = known[key].default
+        if (
+            type(default) in (int, float)
+            and not isinstance(value, int | float)
+            and (key, value) != ("max_length", None)
+        ):
+            raise UsageError(f"{section}.{key}={value} is not a number. Give one.")
+        if type(default) is bool and key != "init_lora_weights" and not isinstance(value, bool):
+            raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
+
+
+def device_for(config: Config) -> torch.device:
+    return pick_device(bool(config.trainer.get("use_cpu")))
+
+
+def sft_config(config: Config) -> SFTConfig:
+    """The trainer makes one call for each optimizer step, so accumulation is folded into the batch size."""
+    options = dict(config.trainer)
+    for why, names in _REFUSED.items():
+        for name in options.keys() & names.split():
+            raise UsageError(f"trainer.{name} cannot be set: {why}.")
+    _check_names("trainer", options, SFTConfig)
+    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
+        if options[name] is not None and not (type(options[name]) is int and options[name] > 0):
+            raise UsageError(f"trainer.{name}={options[name]} must be a whole number above 0.")
+    if (options["num_train_epochs"] <= 0 and options.get("max_steps", -1) <= 0) or options.get("max_steps") == 0:
+        raise UsageError("There would be no step to train. Raise trainer.num_train_epochs or trainer.max_steps.")
+    if options["learning_rate"] < 0:
+        raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
+    if config.model.bits:
+        require_extra("qlora", "bitsandbytes")
+    device = device_for(config)
+    if config.sharing.attention == "flex" and device.type != "cuda":
+        raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=sdpa.")
+    dtype = pick_dtype(config.model, device)
+    if "gradient_checkpointing" in options:
+        options["activation_checkpointing"] = options.pop("gradient_checkpointing")
+    options["activation_checkpointing"] = bool(options.get("activation_checkpointing"))
+    options["per_device_train_batch_size"] *= options.pop("gradient_accumulation_steps")
+    defaults = {
+        "use_cpu": device.type == "cpu",
+        "bf16": dtype == torch.bfloat16 and not options.get("fp16"),
+        "fp16": dtype == torch.float16,
+        "ddp_find_unused_parameters": False,
+        "ddp_broadcast_buffers": False,
+    }
+    fixed = {"seed": config.seed, "dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
+    try:
+        return SFTConfig(**defaults | options | fixed)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
+
+
+def checkpointing_choice(config: Config) -> bool | None:
+    return config.trainer.get("gradient_checkpointing", config.trainer.get("activation_checkpointing"))
+
+
+def lora_config(config: Config) -> LoraConfig:
+    _check_names("lora", config.lora, LoraConfig)
+    if not (type(config.lora["r"]) is int and config.lora["r"] > 0):
+        raise UsageError(f"lora.r={config.lora['r']} must be a whole number above 0.")
+    try:
+        return LoraConfig(**{"task_type": "CAUSAL_LM", "revision": config.model.revision} | config.lora)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"The lora.* settings are refused: {first_line(error)}") from error
+
+
+def check_fit(config: Config) -> None:
+    """Builds the model without weights, to see that LoRA finds its modules and that the weights fit in memory."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            load_config(config.model), trust_remote_code=config.model.trust_remote_code
+        )
+        with_lora(model, dataclasses.replace(lora_config(config), init_lora_weights=True), config)
+    device = device_for(config)
+    bytes_each = config.model.bits / 8 if config.model.bits else pick_dtype(config.model, device).itemsize
+    needed, free = model.num_parameters() * bytes_each / 2**30, memory.free_bytes(device) / 2**30
+    if needed > free:
+        raise UsageError(
+            f"The weights need {needed:.1f} GiB, and {free:.1f} GiB are free. Pass model.bits=4, or a smaller model."
+        )
+
+
+def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:
+    try:
+        return get_peft_model(model, lora)
+    except ValueError as error:
+        raise UsageError(
+            f"LoRA cannot be put on {config.model.name}: {first_line(error)} Check lora.target_modules."
+        ) from error
