@@ -1,6 +1,6 @@
 # A first adapter from built-in synthetic data, in minutes on two CPU cores.
 data:
-  path: [synth:toolbench:450, synth:traces:200]
+  path: [synth:toolbench:420, synth:traces:160]
 trainer:
   num_train_epochs: 1
   learning_rate: 6.0e-4

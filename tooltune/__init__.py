@@ -1,1 +1,44 @@
-"""Teach a language model to call tools."""
+"""Teach a language model to call tools. The names here are the whole public interface; see docs/python.md."""
+
+from pathlib import Path
+from typing import Any
+
+from tooltune.errors import UsageError, require_extra
+
+__all__ = ["ChatTooltune", "UsageError", "create_agent", "evaluate", "read_traces", "train"]  # noqa: F822
+
+
+def read_traces(paths: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The checked traces in any supported files, in the shape that `convert` writes, and the data report."""
+    from tooltune.data_prep import pipeline
+
+    traces, report = pipeline.read_traces(paths)
+    return [trace.to_json() for trace in traces], report
+
+
+def train(**settings: Any) -> Path | None:
+    """Runs `tooltune train` with nested settings, such as `data={"path": "a.jsonl"}`. Gives the run folder."""
+    from tooltune.config import Config, checked
+    from tooltune.data_prep.sources import resolve
+    from tooltune.training import command
+
+    config = checked(Config, settings)
+    run = command.train(config, resolve(config.data.path))
+    return run.path if run else None
+
+
+def evaluate(source: str | Path | None = None, **settings: Any) -> Path:
+    """Runs `tooltune eval` on a run, an adapter or, with no source, a base model. Gives the results' folder."""
+    from tooltune.config import Config, checked, flatten
+    from tooltune.evaluation import command
+
+    return command.evaluate(checked(Config, settings), None if source is None else str(source), flatten(settings)).path
+
+
+def __getattr__(name: str) -> Any:
+    import importlib
+
+    if module := {"create_agent": "graph", "ChatTooltune": "chat_model"}.get(name):
+        require_extra("agent", "langgraph")
+        return getattr(importlib.import_module(f"tooltune.agent.{module}"), name)
+    raise AttributeError(f"module 'tooltune' has no attribute {name!r}")

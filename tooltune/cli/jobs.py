@@ -94,7 +94,7 @@ def run(arguments: argparse.Namespace) -> None:
     first = words.pop(0) if words and "=" not in words[0] and not words[0].startswith("~") else None
     if stray := [word for word in words if "=" not in word and not word.startswith("~")]:
         raise UsageError(f"{stray[0]} is not a setting. Write key=value, after the recipe or folder.")
-    recipe: dict[str, Any] = {}
+    recipe: dict[str, Any] = {"model": "smollm2-135m-base"} if arguments.command == "toolformer" else {}
     if first and arguments.command != "eval":
         recipe = recipes.load(recipes.find(first))
     elif (resumed := _value(words, "resume")) and arguments.command != "eval":

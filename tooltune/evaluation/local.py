@@ -10,11 +10,11 @@ from tooltune.generation.models import Loaded
 from tooltune.generation.request import Generator
 
 
-def opener(load: Callable[[], Loaded], config: EvalConfig) -> Opener:
+def opener(load: Callable[[], Loaded], config: EvalConfig, make: Callable[[Loaded], Generator] | None = None) -> Opener:
     @contextmanager
     def open_model() -> Iterator[Generator]:
         loaded = load()
         with for_inference(loaded.model):
-            yield LocalGenerator(loaded, config.max_new_tokens, config.batch_size)
+            yield make(loaded) if make else LocalGenerator(loaded, config.max_new_tokens, config.batch_size)
 
     return open_model

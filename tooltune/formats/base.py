@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from tooltune.formats.grammar import Constraint
 from tooltune.formats.template import PLAIN_TEMPLATE, compiled, macros
-from tooltune.trace import Call, Json, Reply, Tool, Trace, Turn, to_messages
+from tooltune.trace import Call, Reply, Tool, Trace, Turn, to_messages
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,19 @@ class Constraint:
     only: str | None = None
     parallel: bool = True
 
+    @classmethod
+    def for_choice(cls, choice: str | Json | None, tools: Sequence[Tool], parallel: bool) -> "Constraint":
+        """From OpenAI's `tool_choice`: auto, none, required, or one tool."""
+        if choice in (None, "auto", "none"):
+            return cls(may_call=choice != "none", parallel=parallel)
+        function = choice.get("function") if isinstance(choice, dict) else {"name": choice}
+        name = function.get("name") if isinstance(function, dict) else None
+        if choice == "required" and tools:
+            return cls(must_call=True, parallel=parallel)
+        if not any(tool.name == name for tool in tools):
+            raise ValueError(f"tool_choice is {choice}, but no such tool is offered.")
+        return cls(must_call=True, only=name, parallel=False)
+
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)

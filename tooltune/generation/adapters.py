@@ -54,10 +54,12 @@ def _folder(name: str) -> Path:
         ) from error
 
 
-def find(name: str, model: ModelConfig, target: TargetConfig) -> Subject:
+def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = False) -> Subject:
     """`model` and `target` apply where the folder does not say otherwise."""
     folder = _folder(name)
     card = read_versioned(folder / CARD) if (folder / CARD).exists() else {}
+    if "toolformer" in card and not any_kind:
+        raise UsageError(f"{name} is a Toolformer adapter, which continues text and does not chat. Load it with peft.")
     target = TargetConfig(**card["target"]) if card else target
     if (folder / "adapter_config.json").exists():
         base = card.get("model") or {"name": read_json(folder / "adapter_config.json")["base_model_name_or_path"]}

@@ -41,7 +41,7 @@ class Row:
             self.status = "cut_off"
 
 
-class _GrowingLayer(DynamicLayer):
+class GrowingLayer(DynamicLayer):
     """Writes into spare room. The stock layer copies the whole cache for every token."""
 
     keys: torch.Tensor
@@ -51,7 +51,7 @@ class _GrowingLayer(DynamicLayer):
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
         start = self.get_seq_length()
         end = start + keys.shape[2]
-        if self._room is None or self._room[0].shape[2] < end:
+        if self._room is None or self._room[0].shape[2] < end or len(self._room[0]) != len(keys):
             self._room = [
                 each.new_empty(*each.shape[:2], end + max(96, end // 4), each.shape[3]) for each in (keys, values)
             ]
@@ -85,7 +85,7 @@ class _Batch:
         self._takes = inspect.signature(inner.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in self._takes), "past_key_values")
         plain = only_full_attention(model.config)
-        self._cache = Cache(layer_class_to_replicate=_GrowingLayer) if plain else None
+        self._cache = Cache(layer_class_to_replicate=GrowingLayer) if plain else None
         self._prefill([row.prompt + row.new for row in rows], plain)
 
     def _prefill(self, texts: list[list[int]], plain: bool) -> None:

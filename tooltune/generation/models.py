@@ -131,7 +131,7 @@ def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
     return model
 
 
-def _with_adapter(model: Any, folder: Path) -> Any:
+def with_adapter(model: Any, folder: Path) -> Any:
     from peft import PeftModel, get_peft_model_state_dict
     from safetensors import SafetensorError, safe_open
 
@@ -156,4 +156,4 @@ def _with_adapter(model: Any, folder: Path) -> Any:
 def load(subject: Subject, device: torch.device | None = None) -> Loaded:
     tokenizer, fmt = load_format(subject)
     model = load_base(subject.model, tokenizer, device or pick_device())
-    return Loaded((_with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)
+    return Loaded((with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)

@@ -49,7 +49,7 @@ def _columns(name: str, run: Run) -> list[Column]:
         notes = [f"guided={record['guided']}"] * (record["guided"] != "off") + [f"{record['shots']}-shot"] * bool(
             record["shots"]
         )
-        label = ", ".join(filter(None, [name, tables.model_label(record), *notes, record.get("variant")]))
+        label = ", ".join(filter(None, [name, tables.model_label(record), *notes]))
         verdicts = {row["id"]: row for row in read_journal(folder / "verdicts.jsonl")}
         columns.append(Column(label, record, verdicts, read_journal(folder / "failures.jsonl")))
     return columns
@@ -112,13 +112,14 @@ def write(runs: Sequence[Run], path: Path) -> None:
     for name, run in zip(names, runs, strict=True):
         for column in _columns(name if len(runs) > 1 else "", run):
             groups.setdefault(f"{column.record['benchmark']}, {column.record['split']} split", []).append(column)
-    reports = [run.path / "data_report.json" for run in runs]
-    data = [tables.data_summary(read_json(report)) if report.exists() else "" for report in reports]
+    reports = [read_json(file) if (file := run.path / "data_report.json").exists() else {} for run in runs]
+    data = [tables.data_summary(report) if report else "" for report in reports]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.get_template("report.jinja").render(
         runs=list(zip(names, (run.metrics for run in runs), data, strict=True)),
+        toolformer=[tool for report in reports for tool in report.get("tools", {}).items()],
         curves=_curves(names, runs),
         sections=[_section(title, columns) for title, columns in groups.items()],
         colours=COLOURS,

@@ -9,7 +9,11 @@ from rich.table import Table
 from tooltune.scoring.stats import averages, wilson
 from tooltune.trace import Json
 
-_MEASURES = {"tool_name_accuracy": "tool-name accuracy", "argument_f1": "argument F1"}
+_MEASURES = {
+    "tool_name_accuracy": "tool-name accuracy",
+    "argument_f1": "argument F1",
+    "call_rate": "replies with a call",
+}
 
 
 def console() -> Console:
@@ -42,7 +46,8 @@ def describe(record: Json) -> str:
 
 
 def model_label(record: Json) -> str:
-    return {0: "base", None: "model"}.get(record.get("epoch"), f"epoch {record.get('epoch')}")
+    epoch = record.get("epoch")
+    return record.get("variant") or {0: "base", None: "model"}.get(epoch, f"epoch {epoch}")
 
 
 def interval(correct: int, total: int) -> str:

@@ -32,7 +32,7 @@ class _Wandb(Tracker):
         self._session.log({key if key == "step" else f"train/{key}": value for key, value in figures.items()})
 
     def evaluation(self, record: Json) -> None:
-        prefix = record["split"] + "-base" * record["name"].endswith("-base")
+        prefix = record["split"] if "epoch-" in record["name"] else record["name"]  # Epochs make one curve.
         figures: Json = {"step": record["step"] or 0}
         errors: Counter[str] = Counter()
         for name, counts in record["categories"].items():

@@ -7,11 +7,11 @@ from functools import cache
 from typing import Any
 
 from tooltune.errors import UsageError, did_you_mean
-from tooltune.files import digest, dumps
+from tooltune.files import dumps
 from tooltune.schema import normalise_parameters
 from tooltune.scoring.checker import judge, language_of
 from tooltune.scoring.download import data_folder
-from tooltune.scoring.items import Benchmark, Item
+from tooltune.scoring.items import Benchmark, Item, fixed_sample
 from tooltune.trace import Json, Tool, Turn
 
 log = logging.getLogger(__name__)
@@ -83,10 +83,9 @@ class Bfcl:
         items, sampled = [], False
         for category in self.categories(categories):
             part = [item for item in self.items(category) if split in ("all", split_of(item.id))]
-            # By hash, so that the sample is fixed, and a larger one holds the smaller.
-            sample = set(sorted((item.id for item in part), key=digest)[:limit])
+            sample = fixed_sample(part, limit)
             sampled |= len(sample) < len(part)
-            items += [item for item in part if item.id in sample]
+            items += sample
         return Benchmark(self.name, split, items, judge, sampled)
 
 

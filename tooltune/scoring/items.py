@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tooltune.files import digest
 from tooltune.trace import Json, Reply, Tool, Turn
 
 ERROR_KINDS = (
@@ -66,6 +67,12 @@ class Benchmark:
     items: list[Item]
     judge: Callable[[Item, Reply], Verdict]
     sampled: bool = False
+
+
+def fixed_sample(items: list[Item], limit: int | None) -> list[Item]:
+    """By the hash of the id, so that the sample never changes and a larger one holds the smaller."""
+    chosen = set(sorted((item.id for item in items), key=digest)[:limit])
+    return [item for item in items if item.id in chosen]
 
 
 def unusable(reply: Reply) -> str | None:

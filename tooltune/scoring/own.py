@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tooltune.files import digest
-from tooltune.scoring.items import Benchmark, Item, Verdict, unusable
+from tooltune.scoring.items import Benchmark, Item, Verdict, fixed_sample, unusable
 from tooltune.trace import Call, Reply, Trace
 
 NAME = "own traces"
@@ -23,8 +22,8 @@ def benchmark(traces: Sequence[Trace], limit: int | None) -> Benchmark:
         for number, trace in enumerate(traces)
         for turn in trace.targets
     ]
-    sample = set(sorted((item.id for item in items), key=digest)[:limit])
-    return Benchmark(NAME, "held-out", [item for item in items if item.id in sample], judge, len(sample) < len(items))
+    sample = fixed_sample(items, limit)
+    return Benchmark(NAME, "held-out", sample, judge, len(sample) < len(items))
 
 
 def _key(value: Any) -> object:

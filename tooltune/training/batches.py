@@ -70,8 +70,8 @@ class Steps:
         low, high = 0, sum(len(tokens.ids) for tokens in sequences)
         while low < high:
             middle = (low + high) // 2
-            low, high = (low, middle) if len(_cut(ordered, middle)) <= self.ranks else (middle + 1, high)
-        passes = [_cut(part, self.budget * self.share) for part in _cut(ordered, low)]
+            low, high = (low, middle) if len(cut(ordered, middle)) <= self.ranks else (middle + 1, high)
+        passes = [cut(part, self.budget * self.share) for part in cut(ordered, low)]
         return Work(
             [[[tokens for tokens, _ in one] for one in mine] for mine in passes] + [[]] * (self.ranks - len(passes)),
             labels=sum(int(tokens.labelled.sum()) for tokens in sequences),
@@ -84,7 +84,7 @@ def _cost(part: Sequence[tuple[Tokens, int]]) -> int:
     return sum(len(tokens.ids) - 1 - shared for tokens, shared in part) + part[0][1]
 
 
-def _cut(ordered: Sequence[tuple[Tokens, int]], budget: int) -> list[list[tuple[Tokens, int]]]:
+def cut(ordered: Sequence[tuple[Tokens, int]], budget: int) -> list[list[tuple[Tokens, int]]]:
     """Runs of neighbours with at most `budget` distinct tokens. A sequence longer than that stands alone."""
     parts: list[list[tuple[Tokens, int]]] = []
     size = 0

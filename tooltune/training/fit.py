@@ -41,7 +41,9 @@ class Job:
         """The base model, or a saved adapter, afresh from disk."""
         subject = Subject(self.config.model, self.config.target)
         if adapter:
-            subject = replace(adapters.find(str(adapter), subject.model, subject.target), model=subject.model)
+            subject = replace(
+                adapters.find(str(adapter), subject.model, subject.target, any_kind=True), model=subject.model
+            )
         return models.load(subject, options.device_for(self.config))
 
 

@@ -1,0 +1,1 @@
+"""Speed goals. Run each as `python -m benchmarks.NAME` on a quiet machine."""

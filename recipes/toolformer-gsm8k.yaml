@@ -1,0 +1,13 @@
+# Toolformer with a calculator: annotates GSM8K's text, trains, and scores SVAMP three ways.
+model: smollm2-135m-base
+toolformer:
+  text: data/gsm8k/train.jsonl
+  problems: data/svamp/SVAMP.json
+  limit: 250
+  k: 4
+  m: 4
+trainer:
+  num_train_epochs: 1
+  learning_rate: 1.0e-3
+eval:
+  limit: 300

@@ -1,0 +1,114 @@
+"""`chat`: the agent in a terminal."""
+
+import argparse
+import inspect
+import logging
+import os
+import re
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tooltune.errors import UsageError, first_line, require_extra
+from tooltune.files import append_journal, dumps
+from tooltune.trace import NO_TOOL_FITS, Trace, Turn
+from tooltune.usercode import import_file
+
+log = logging.getLogger(__name__)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _tools(name: str) -> list[Any]:
+    from langchain_core.tools import BaseTool
+
+    from tooltune.agent import calculator
+    from tooltune.agent.graph import as_tool
+
+    module = calculator if name == "calculator" else import_file(name)
+    public = [value for key, value in vars(module).items() if not key.startswith("_")]
+    tools = [
+        each
+        for each in public
+        if isinstance(each, BaseTool) or (inspect.isfunction(each) and each.__module__ == module.__name__)
+    ]
+    if not tools:
+        raise UsageError(f"{name} defines no public function or LangChain tool. Add one.")
+    return [as_tool(tool) for tool in tools]
+
+
+def _model(arguments: argparse.Namespace) -> Any:
+    if arguments.endpoint:
+        require_extra("agent", "langchain_openai")
+        from langchain_openai import ChatOpenAI
+        from pydantic import SecretStr
+
+        key = SecretStr(os.environ.get("OPENAI_API_KEY", "none"))
+        return ChatOpenAI(model=arguments.run, base_url=arguments.endpoint, api_key=key, timeout=120)
+    from tooltune.agent.chat_model import ChatTooltune
+
+    return ChatTooltune(
+        model=arguments.run,
+        no_tool_reply=arguments.no_tool_reply or NO_TOOL_FITS,
+        trust_remote_code=arguments.trust_remote_code,
+    )
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "").strip()
+        except EOFError:
+            return
+        if line == "/quit":
+            return
+        if line:
+            yield line
+
+
+def _show(message: Any) -> None:
+    lines = [f"  thought: {thought}"] if (thought := message.additional_kwargs.get("reasoning_content")) else []
+    lines += [f"  call: {call['name']}({dumps(call['args'])})" for call in getattr(message, "tool_calls", ())]
+    if message.text:
+        lines.append(message.text if message.type == "ai" else f"  result: {message.text}")
+    print(_CONTROL.sub("\ufffd", "\n".join(lines)), flush=True)  # A tool's result must not drive the terminal.
+
+
+def _save(path: Path, messages: list[Any], tools: list[Any], system: str | None) -> None:
+    from tooltune.agent.messages import to_tools, to_turns
+
+    turns = ((Turn("system", system),) if system else ()) + to_turns(messages)
+    append_journal(path, [Trace(f"chat-{uuid.uuid4().hex[:8]}", to_tools(tools), turns).to_json()])
+    log.info("Saved the conversation to %s.", path)
+
+
+def chat(arguments: argparse.Namespace) -> None:
+    require_extra("agent", "langgraph")
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    from tooltune.agent.graph import create_agent
+
+    tools = _tools(arguments.tools)
+    if arguments.save:  # Found to be writable now, not after the conversation.
+        arguments.save.parent.mkdir(parents=True, exist_ok=True)
+        append_journal(arguments.save, [])
+    options = {name: getattr(arguments, name) for name in ("system", "examples", "shots", "similar", "max_steps")}
+    agent = create_agent(_model(arguments), tools, checkpointer=InMemorySaver(), **options)
+    thread = {"configurable": {"thread_id": "chat"}}
+    log.info("Tools: %s. End with /quit or Ctrl-D.", ", ".join(tool.name for tool in tools))
+    try:
+        for line in _lines():
+            for update in agent.stream({"messages": [("user", line)]}, thread, stream_mode="updates"):
+                for message in (message for node in update.values() for message in node["messages"]):
+                    _show(message)
+    except Exception as error:
+        if not type(error).__module__.startswith(("openai", "langchain_openai")):
+            raise
+        raise UsageError(
+            f"{arguments.endpoint} failed ({first_line(error)}). Check the address, the model and the key."
+        ) from error
+    finally:
+        if arguments.save and (messages := agent.get_state(thread).values.get("messages")):
+            _save(arguments.save, messages, tools, arguments.system)

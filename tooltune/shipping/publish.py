@@ -1,0 +1,66 @@
+"""Uploads an export to the Hugging Face Hub."""
+
+import tempfile
+from pathlib import Path
+
+from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub.utils import validate_repo_id
+
+from tooltune.errors import UsageError, first_line
+from tooltune.generation.adapters import CARD
+from tooltune.shipping.export import PLACEHOLDER, Options, export
+
+# Only what an export consists of. Anything else that was left in the folder stays here.
+_SENT = (
+    "README.md",
+    CARD,
+    "*.safetensors",
+    "*.index.json",
+    "*config.json",
+    "*.jinja",
+    "tokenizer.*",
+    "vocab.*",
+    "merges.txt",
+    "*tokens*.json",
+)
+
+
+def publish(source: str, repo: str, options: Options, public: bool, dry_run: bool) -> None:
+    try:
+        validate_repo_id(repo)
+    except ValueError as error:
+        raise UsageError(f"{repo} is not a repository id. Write ORG/NAME.") from error
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(source)
+        if not all((folder / name).is_file() for name in (CARD, "README.md", "generation_config.json")):
+            export(source, folder := Path(scratch) / "export", options)
+        elif options != Options(trust_remote_code=options.trust_remote_code):
+            raise UsageError(
+                f"{source} is already an export, and is sent as it is. To change it, publish the run folder."
+            )
+        files = sorted({file for pattern in _SENT for file in folder.glob(pattern)})
+        if dry_run:
+            print(f"Would upload to {repo} ({'public' if public else 'private'}):")
+            print("\n".join(f"  {file.name}  {file.stat().st_size:,} bytes" for file in files))
+            return
+        print(f"Published {_upload(files, repo, public)}")
+
+
+def _upload(files: list[Path], repo: str, public: bool) -> str:
+    api = HfApi()
+    try:
+        url = api.create_repo(repo, private=not public, exist_ok=True)
+        # An existing repository keeps its visibility, whatever was asked.
+        if not public and not api.model_info(url.repo_id).private:
+            raise UsageError(f"{repo} exists and is public. Pass --public to upload there, or choose another name.")
+        card = next(file for file in files if file.name == "README.md")
+        text = card.read_text(encoding="utf-8").replace(PLACEHOLDER, url.repo_id).encode()
+        operations = [CommitOperationAdd(file.name, text if file == card else file) for file in files]
+        api.create_commit(url.repo_id, operations, commit_message="Upload with tooltune")
+    except UsageError:
+        raise
+    except Exception as error:  # The client raises a different type for each kind of network failure.
+        raise UsageError(
+            f"The upload to {repo} failed ({first_line(error)}). Check the name, and run `hf auth login`."
+        ) from error
+    return str(url)

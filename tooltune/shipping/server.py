@@ -1,0 +1,150 @@
+"""An OpenAI-compatible server for one model."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse, StreamingResponse
+from starlette.exceptions import HTTPException
+
+from tooltune.errors import UsageError
+from tooltune.files import dumps
+from tooltune.generation.local import sampler
+from tooltune.generation.worker import Done, Event, Ticket, Worker
+from tooltune.shipping.protocol import ApiError, Body, Completion, read_body, to_request
+from tooltune.trace import NO_TOOL_FITS, Json
+
+# Below this temperature, dividing the logits could overflow, and the result is greedy anyway.
+_COLDEST = 1e-4
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    api_key: str | None = None
+    max_queue: int = 32
+    max_request_bytes: int = 2**20
+    no_tool_reply: str = NO_TOOL_FITS
+
+
+class _Exchange:
+    """One request's place in the queue, and the events that the worker sends it."""
+
+    def __init__(self, body: Body, settings: Settings, in_hand: set["_Exchange"]) -> None:
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._loop, self._in_hand = asyncio.get_running_loop(), in_hand
+        warm = body.temperature is not None and body.temperature > _COLDEST
+        sample = sampler(body.temperature or 1, 1.0 if body.top_p is None else body.top_p, body.seed) if warm else None
+        limit = body.max_completion_tokens or body.max_tokens
+        self.ticket = Ticket(to_request(body, settings.no_tool_reply), self._emit, limit, sample, body.stops)
+        in_hand.add(self)
+
+    def _emit(self, event: Event) -> None:
+        with suppress(RuntimeError):  # The server has shut down.
+            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+    async def next(self, request: Request | None = None) -> str | Done:
+        """With `request`, it also watches for the client going away."""
+        while True:
+            if request and await request.is_disconnected():
+                raise ApiError(499, "The client went away.")
+            with suppress(TimeoutError):
+                event = await asyncio.wait_for(self._events.get(), 0.5)
+                break
+        if isinstance(event, Exception):
+            raise ApiError(400 if isinstance(event, UsageError) else 500, str(event))
+        if isinstance(event, Done) and event.reply.calls is None and event.reply.status == "ok":
+            raise ApiError(500, f"The model's reply did not parse: {event.reply.text[:200]}")
+        return event
+
+    def close(self) -> None:
+        self.ticket.cancelled = True
+        self._in_hand.discard(self)
+
+
+class _Stream(StreamingResponse):
+    """Frees the place in the queue however the response ends, even if it never starts."""
+
+    def __init__(self, content: AsyncIterator[str], close: Callable[[], None]) -> None:
+        super().__init__(content, media_type="text/event-stream")
+        self._close = close
+
+    async def __call__(self, *arguments: Any) -> None:
+        try:
+            await super().__call__(*arguments)
+        finally:
+            self._close()
+
+
+async def _chunks(exchange: _Exchange, completion: Completion, with_usage: bool) -> AsyncIterator[str]:
+    def line(payload: Json) -> str:
+        # Some clients split lines at these characters too.
+        return "data: " + dumps(payload).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}) + "\n\n"
+
+    yield line(completion.chunk({"role": "assistant", "content": ""}))
+    try:
+        while isinstance(event := await exchange.next(), str):
+            yield line(completion.chunk({"content": event}))
+        for chunk in completion.last_chunks(event, with_usage):
+            yield line(chunk)
+    except ApiError as error:
+        yield line(error.body)
+    yield "data: [DONE]\n\n"
+
+
+async def _read(request: Request, limit: int) -> bytes:
+    raw = bytearray()
+    async for piece in request.stream():
+        raw += piece
+        if len(raw) > limit:
+            raise ApiError(413, f"The request is over the limit of {limit} bytes.", code="request_too_large")
+    return bytes(raw)
+
+
+def create_app(worker: Worker, settings: Settings) -> FastAPI:
+    async def authorise(request: Request) -> None:
+        given = request.headers.get("authorization", "").partition(" ")[2].strip()
+        if settings.api_key and not secrets.compare_digest(given.encode(), settings.api_key.encode()):
+            raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
+
+    app = FastAPI(title="tooltune", dependencies=[Depends(authorise)], openapi_url=None)
+    model = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "tooltune"}
+    in_hand: set[_Exchange] = set()
+
+    @app.exception_handler(ApiError)
+    @app.exception_handler(HTTPException)
+    async def refuse(_request: Request, error: ApiError | HTTPException) -> Response:
+        error = error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
+        return JSONResponse(error.body, error.status, {"Retry-After": "1"} if error.status == 429 else None)
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @app.post("/v1/chat/completions")
+    async def complete(request: Request) -> Response:
+        body = read_body(await _read(request, settings.max_request_bytes))
+        if len(in_hand) >= settings.max_queue:
+            raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
+        exchange, completion = _Exchange(body, settings, in_hand), Completion(settings.name, settings.no_tool_reply)
+        try:
+            worker.submit(exchange.ticket)
+            event = await exchange.next(request)
+            while not body.stream and isinstance(event, str):
+                event = await exchange.next(request)
+        except BaseException:
+            exchange.close()
+            raise
+        if isinstance(event, Done):
+            exchange.close()
+            return JSONResponse(completion.whole(event))
+        return _Stream(
+            _chunks(exchange, completion, bool((body.stream_options or {}).get("include_usage"))), exchange.close
+        )
+
+    return app

@@ -1,0 +1,57 @@
+"""Reads the plain text to annotate."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tooltune.data_prep.containers import entries, open_text
+from tooltune.data_prep.ledger import Dropped, Ledger, Record
+from tooltune.data_prep.sources import SUFFIXES
+from tooltune.errors import UsageError
+
+SAMPLE = Path(__file__).parent / "data" / "sample.txt"
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    position: str
+    date: str | None = None
+
+
+def _text_of(row: Any) -> str | None:
+    if isinstance(row, dict) and isinstance(row.get("question"), str) and isinstance(row.get("answer"), str):
+        # GSM8K: its own calculator marks would give the calls away.
+        worked = re.sub(r"####\s*(.*)", r"The answer is \1.", re.sub(r"<<.*?>>", "", row["answer"]))
+        return f"{row['question']}\n{worked}"
+    text = row.get("text") if isinstance(row, dict) else row
+    return text if isinstance(text, str) and text.strip() else None
+
+
+def _lines(path: Path) -> Any:
+    with open_text(path) as file:
+        yield from ((f"line {number}", line, None) for number, line in enumerate(file, 1) if line.strip())
+
+
+def read_texts(name: str | Path, limit: int | None = None) -> tuple[list[Text], Ledger]:
+    """A text file has one text on each line. Records have `text`, and may have `date`; or they are GSM8K's."""
+    path, ledger, texts = Path(name).expanduser(), Ledger(), list[Text]()
+    if not path.is_file():
+        raise UsageError(f"{name} is not a file. Name a text file, or JSON Lines with a text field.")
+    records = path.suffix in SUFFIXES and not path.name.endswith(".txt.gz")
+    for position, row, dropped in entries(path, lambda row: _text_of(row) is not None) if records else _lines(path):
+        ledger.read += 1
+        if dropped or (text := _text_of(row)) is None:
+            ledger.drop(Record(str(name), position), dropped or Dropped("no_text", "it has no text field"))
+        elif re.search("[\0\ud800-\udfff]", text):
+            ledger.drop(Record(str(name), position), Dropped("bad_encoding", "save the file as UTF-8"))
+        elif limit and len(texts) >= limit:
+            ledger.drop(Record(str(name), position), Dropped("over_limit"))
+        else:
+            texts.append(
+                Text(text.strip(), position, str(row["date"]) if isinstance(row, dict) and row.get("date") else None)
+            )
+    ledger.kept = len(texts)
+    ledger.require_some()
+    return texts, ledger
