@@ -23,7 +23,11 @@ def _scored(expressions: list[str], answers: list[str]) -> dict[str, Any]:
     """An answer is right if the last number in it is."""
     last = [re.findall(r"\d+", answer.replace(",", ""))[-1:] for answer in answers]
     right = sum(found == [solve(text).turns[-1].content] for text, found in zip(expressions, last, strict=True))
-    return {"correct": right, "total": len(expressions), "interval": [round(100 * end) for end in wilson(right, len(expressions))]}
+    return {
+        "correct": right,
+        "total": len(expressions),
+        "interval": [round(100 * end) for end in wilson(right, len(expressions))],
+    }
 
 
 def through_agent(agent: Any, expressions: list[str]) -> dict[str, Any]:
@@ -31,7 +35,10 @@ def through_agent(agent: Any, expressions: list[str]) -> dict[str, Any]:
     *states, shown = agent.batch(inputs, {"max_concurrency": len(inputs)})
     ends = [state["messages"][-1] for state in states]
     answers = [end.text if end.response_metadata["finish_reason"] == "stop" else "" for end in ends]
-    steps = [[f"{call['name']}{tuple(call['args'].values())}" for call in getattr(each, "tool_calls", ())] or each.text for each in shown["messages"]]
+    steps = [
+        [f"{call['name']}{tuple(call['args'].values())}" for call in getattr(each, "tool_calls", ())] or each.text
+        for each in shown["messages"]
+    ]
     return _scored(expressions, answers) | {"example": steps}
 
 

@@ -33,7 +33,9 @@ def _rows() -> Iterator[str]:
             found = [{"id": rng.getrandbits(40), "title": variant.tool.description} for _ in range(13)]
             turns.append(Turn("assistant", calls=(variant.call(variant.values()),), thought="This tool comes next."))
             turns.append(Turn("tool", json.dumps({"error": "", "response": repr(found)})))
-        for row in toolbench_rows(Trace("", tuple(each.tool for each in offered), (*turns, Turn("assistant", "Done.")))):
+        for row in toolbench_rows(
+            Trace("", tuple(each.tool for each in offered), (*turns, Turn("assistant", "Done.")))
+        ):
             system = {"from": "system", "value": _BOILERPLATE + row["conversations"][0]["value"]}
             yield json.dumps({"id": row["id"], "conversations": [system, *row["conversations"][1:]]})
 
@@ -73,8 +75,17 @@ def measure(rows: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         isolated(generate, path := Path(folder) / "rows.json", rows)
         floor, (seconds, megabytes, kept) = isolated(baseline, path), isolated(convert, path)
-        sizes = {"rows": rows, "kept": kept, "gigabytes": round(path.stat().st_size / 1e9, 2), "peak_megabytes": round(megabytes)}
-    return sizes | {"baseline_seconds": round(floor, 1), "seconds": round(seconds, 1), "ratio": round(seconds / floor, 2)}
+        sizes = {
+            "rows": rows,
+            "kept": kept,
+            "gigabytes": round(path.stat().st_size / 1e9, 2),
+            "peak_megabytes": round(megabytes),
+        }
+    return sizes | {
+        "baseline_seconds": round(floor, 1),
+        "seconds": round(seconds, 1),
+        "ratio": round(seconds / floor, 2),
+    }
 
 
 def main() -> None:

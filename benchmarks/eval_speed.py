@@ -25,7 +25,9 @@ def stock(loaded: Loaded, requests: list[Request], limit: int) -> list[str]:
         prompts = [loaded.fmt.prompt(request.tools, request.turns) for request in requests[start : start + 16]]
         inputs = tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
         with torch.inference_mode():
-            output = loaded.model.generate(**inputs.to(loaded.model.device), max_new_tokens=limit, do_sample=False, eos_token_id=loaded.stops)
+            output = loaded.model.generate(
+                **inputs.to(loaded.model.device), max_new_tokens=limit, do_sample=False, eos_token_id=loaded.stops
+            )
         for ids in output[:, inputs.input_ids.shape[1] :].tolist():
             texts.append(loaded.decode(ids[: next((n for n, token in enumerate(ids) if token in loaded.stops), None)]))
     return texts

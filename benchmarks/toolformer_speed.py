@@ -23,9 +23,13 @@ def direct_loss(model: Any, wire: Wire, ids: list[int], before: str, position: i
     """L(z) by its definition: one whole forward pass over z and the text."""
     lead = wire.start + wire.encode(before.lstrip())
     tokens = torch.tensor(lead + ids, device=model.device)
-    losses = torch.nn.functional.cross_entropy(model(tokens[None], use_cache=False).logits[0, :-1].float(), tokens[1:], reduction="none")
+    losses = torch.nn.functional.cross_entropy(
+        model(tokens[None], use_cache=False).logits[0, :-1].float(), tokens[1:], reduction="none"
+    )
     weights = [max(0.0, 1 - 0.2 * t) for t in range(100)]
-    return sum(weight * float(loss) for weight, loss in zip(weights, losses[len(lead) + position - 1 :], strict=False)) / sum(weights)
+    return sum(
+        weight * float(loss) for weight, loss in zip(weights, losses[len(lead) + position - 1 :], strict=False)
+    ) / sum(weights)
 
 
 def direct_gain(model: Any, wire: Wire, ids: list[int], call: Candidate) -> float:
@@ -65,7 +69,9 @@ def main() -> None:
         "seconds": {name: round(value, 1) for name, value in seconds.items()},
         "filter_speed_up": round(seconds["direct_filter"] / seconds["filter"], 2),
         # Both sides get the batched sampling, which favours the direct one.
-        "annotation_speed_up": round((seconds["sampling"] + seconds["direct_filter"]) / (seconds["sampling"] + seconds["filter"]), 2),
+        "annotation_speed_up": round(
+            (seconds["sampling"] + seconds["direct_filter"]) / (seconds["sampling"] + seconds["filter"]), 2
+        ),
     }
     report(results, arguments.output)
 

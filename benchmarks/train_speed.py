@@ -90,15 +90,25 @@ def _stock(model: Any, tokenizer: Any, rows: list[Tokens], steps: int, setting: 
     from trl import SFTConfig, SFTTrainer
 
     ids = [row.ids.tolist() for row in rows]
-    labels = [[token if on else -100 for token, on in zip(each, row.labelled, strict=True)] for each, row in zip(ids, rows, strict=True)]
+    labels = [
+        [token if on else -100 for token, on in zip(each, row.labelled, strict=True)]
+        for each, row in zip(ids, rows, strict=True)
+    ]
     # Packs are never shorter than the longest row, so nothing is cut.
     length = max(*map(len, ids), 1024 if common["use_cpu"] else 4096)
     batch = min(4, math.ceil(len(rows) / steps)) if setting == "padded" else 1
     options = {"packing": setting == "packed", "max_length": length, "per_device_train_batch_size": batch}
     options |= {"pad_to_multiple_of": None} if common["use_cpu"] else {}
     data = Dataset.from_dict({"input_ids": ids, "labels": labels})
-    trainer = SFTTrainer(model, SFTConfig(activation_checkpointing=False, **options, **common), train_dataset=data, processing_class=tokenizer)
-    assert sum(label != -100 for row in trainer.train_dataset["labels"] for label in row) == sum(row.labelled.sum() for row in rows)
+    trainer = SFTTrainer(
+        model,
+        SFTConfig(activation_checkpointing=False, **options, **common),
+        train_dataset=data,
+        processing_class=tokenizer,
+    )
+    assert sum(label != -100 for row in trainer.train_dataset["labels"] for label in row) == sum(
+        row.labelled.sum() for row in rows
+    )
     trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / batch / steps)
     return trainer
 
@@ -117,15 +127,26 @@ def epoch(work: Work, merged: bool, setting: str, arguments: argparse.Namespace)
     with torch.no_grad():  # Pages the weights in.
         model(torch.ones(1, 8, dtype=torch.long, device=model.device))
     with tempfile.TemporaryDirectory() as folder:
-        common = {"output_dir": folder, "use_cpu": not cuda, "bf16": cuda, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True}
+        common = {
+            "output_dir": folder,
+            "use_cpu": not cuda,
+            "bf16": cuda,
+            "num_train_epochs": 1,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
         started = time.perf_counter()
         if setting == "tooltune":
             skip = {"dataset_kwargs": {"skip_prepare_dataset": True}, "activation_checkpointing": False}
             args = SFTConfig(per_device_train_batch_size=work.traces_per_step, **skip, **common)
-            trainer = TreeTrainer(model, args, tokenizer, work.dataset, SharingConfig(attention=arguments.attention), Ranks())
+            trainer = TreeTrainer(
+                model, args, tokenizer, work.dataset, SharingConfig(attention=arguments.attention), Ranks()
+            )
         else:
             rows = [tokens for trace in work.dataset for tokens in trace.sequences] if merged else work.rows
-            trainer = _stock(model, tokenizer, rows, math.ceil(len(work.dataset) / work.traces_per_step), setting, common)
+            trainer = _stock(
+                model, tokenizer, rows, math.ceil(len(work.dataset) / work.traces_per_step), setting, common
+            )
             started = time.perf_counter()
         loss = trainer.train().training_loss
         seconds = time.perf_counter() - started
@@ -136,7 +157,9 @@ def epoch(work: Work, merged: bool, setting: str, arguments: argparse.Namespace)
 def compare(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     kind, merged = COMPARISONS[name]
     work = load_work(kind, arguments)
-    lengths = sorted(len(tokens.ids) for tokens in ([t for trace in work.dataset for t in trace.sequences] if merged else work.rows))
+    lengths = sorted(
+        len(tokens.ids) for tokens in ([t for trace in work.dataset for t in trace.sequences] if merged else work.rows)
+    )
     # Where no two rows fit in a pack, packing is the same as one row at a time.
     packs = arguments.device == "cuda" or lengths[0] + lengths[1] <= max(1024, lengths[-1])
     settings = [each for each in SETTINGS[arguments.device] if packs or each != "packed"]
@@ -169,7 +192,9 @@ def main() -> None:
     parser.add_argument("--tokenizer", default=MODEL, help="a local folder, on a machine with no Hub")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    report({"device": arguments.device, **{name: compare(name, arguments) for name in arguments.only}}, arguments.output)
+    report(
+        {"device": arguments.device, **{name: compare(name, arguments) for name in arguments.only}}, arguments.output
+    )
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def read_lines(file: IO[str]) -> Iterator[Entry]:
         while rest and not rest.endswith("\n"):
             rest = file.readline(_CHUNK)
         if not line.isspace():
-            value, dropped = _decode(line)
+            value, dropped = _decode(line.rstrip(",\n"))
             if dropped and dropped.reason == "invalid_json" and not rest:
                 dropped = _CUT_OFF
             yield f"line {number}", value, dropped

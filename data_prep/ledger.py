@@ -146,7 +146,9 @@ class Ledger:
         reason, count = self.dropped.most_common(1)[0]
         mend = {
             "too_long": "Raise trainer.max_length.",
-            "unknown_format": "tooltune reads ToolBench, OpenAI, ShareGPT, Glaive, xLAM, Hermes, ToolACE and Seal-Tools.",
+            "unknown_format": (
+                "tooltune reads ToolBench, OpenAI, ShareGPT, Glaive, xLAM, Hermes, ToolACE and Seal-Tools."
+            ),
         }.get(reason, "Check that this is the file you meant, and that it is whole.")
         raise UsageError(f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}")
 

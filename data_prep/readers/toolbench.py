@@ -15,7 +15,8 @@ TOOLS_MARK = "Specifically, you have access to the following APIs: "
 RETRY_MARK = "This is not the first time you try this task"
 
 _DESCRIPTION = re.compile(
-    r'This is the subfunction for tool "(.*?)", you can use this tool\.\s*(?:The description of this function is: "(.*)")?',
+    r'This is the subfunction for tool "(.*?)", you can use this tool\.\s*(?:The description of this '
+    r'function is: "(.*)")?',
     re.DOTALL,
 )
 _ACTION = re.compile(r"(?:^|\n)Action:[ \t]*([^\n]*)\s*\nAction Input:")

@@ -116,7 +116,10 @@ def chain(rng: Random) -> Trace:
     values, later = first.values(), second.values()
     link, *rest = later
     then = second.request({key: later[key] for key in rest})
-    query = f"{sentence(first.request(values), rng).rstrip('.')}. With the result, {'get ' * then.startswith('the ')}{then}."
+    query = (
+        f"{sentence(first.request(values), rng).rstrip('.')}. "
+        f"With the result, {'get ' * then.startswith('the ')}{then}."
+    )
     status = rng.choice(["confirmed", "pending", "on its way", "done"])
     turns = (
         Turn("user", query.replace("?.", "?")),

@@ -14,10 +14,14 @@ Drawn = tuple[Any, Any]
 _LISTS = {
     "city": "Lisbon,Oslo,Nairobi,Osaka,Łódź,Cape Town,Denver,Buenos Aires,Hanoi,Tallinn,San Diego,Kraków,Perth,Quito,"
     "Marseille,New Orleans,Mumbai,Glasgow,Salt Lake City,Zürich,Montreal,Seoul,Cairo,Houston,Naples,Kuala Lumpur",
-    "country": "Portugal,Kenya,Japan,Chile,New Zealand,Canada,Vietnam,Poland,Morocco,South Korea,Norway,India,Peru,Spain",
+    "country": (
+        "Portugal,Kenya,Japan,Chile,New Zealand,Canada,Vietnam,Poland,Morocco,South Korea,Norway,India,Peru,Spain"
+    ),
     "state": "Oregon,Ohio,New Mexico,Vermont,Georgia,North Dakota,Nevada,Maine",
     "place": "Tucson, AZ/Boise, ID/Leeds, UK/Lyon, France/Portland/Raleigh, NC/San Antonio/Madison, WI/Turin/Santa Fe",
-    "landmark": "Old Town Square,Central Station,Riverside Park,the harbor,Maple Street,North Beach,City Hall,Elm Bridge",
+    "landmark": (
+        "Old Town Square,Central Station,Riverside Park,the harbor,Maple Street,North Beach,City Hall,Elm Bridge"
+    ),
     "animal": "red fox,snow leopard,puffin,sea otter,Grey Heron,lynx,humpback whale,barn owl",
     "colour": "teal,crimson,yellow,navy blue,white,olive green,orange,violet",
     "language": "French,Swahili,Japanese,German,Portuguese,Korean,Italian,Dutch",

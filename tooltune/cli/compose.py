@@ -57,7 +57,8 @@ def _check_choice(key: str, value: str) -> None:
         if choice not in known:
             other = {"model": " For any other model, pass model.name=…", "data": " For your files, pass data.path=…"}
             raise UsageError(
-                f"{key}={choice} is not known.{did_you_mean(choice, known)} Use: {', '.join(known)}.{other.get(key, '')}"
+                f"{key}={choice} is not known.{did_you_mean(choice, known)} Use: "
+                f"{', '.join(known)}.{other.get(key, '')}"
             )
 
 

@@ -26,7 +26,8 @@ def export(arguments: argparse.Namespace) -> None:
 
     check = export(arguments.run, arguments.output, _options(arguments))
     print(
-        f"Wrote {arguments.output}. Reloaded, it made the adapter's calls on {check['same']} of {check['total']} sample prompts."
+        f"Wrote {arguments.output}. "
+        f"Reloaded, it made the adapter's calls on {check['same']} of {check['total']} sample prompts."
     )
 
 

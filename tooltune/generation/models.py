@@ -81,7 +81,8 @@ def _fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
                 f"{name} runs code of its own. If you trust it, pass model.trust_remote_code=true."
             ) from error
         raise UsageError(
-            f"The model {name} cannot be loaded ({first_line(error)}). Check model.name; a gated model needs `hf auth login`."
+            f"The model {name} cannot be loaded ({first_line(error)}). "
+            "Check model.name; a gated model needs `hf auth login`."
         ) from error
 
 

@@ -76,7 +76,7 @@ def export(source: str, output: Path, options: Options) -> Json:
 
 
 def _outcomes(loaded: Loaded) -> list[tuple[Any, ...]]:
-    """For each sample prompt: its token ids by the tokenizer's own template, and the calls, or the text if none parse."""
+    """For each sample: the prompt by the tokenizer's own template, and the calls, or the text if none parse."""
     traces = list(sets.traces("traces", SAMPLES, seed=-1))
     requests = [Request(trace.tools, trace.turns[:1]) for trace in traces]
     replies = dict(LocalGenerator(loaded, max_new_tokens=96).replies(requests))

@@ -80,7 +80,8 @@ def _check_model(config: ToolformerRun) -> None:
     needed = 2 * config.toolformer.max_text_tokens + 512
     if not only_full_attention(found) and (kinds or not window or window < needed):
         raise UsageError(
-            f"Annotation needs rotary attention over {needed} tokens in every layer, which {config.model.name} lacks. Use another model."
+            f"Annotation needs rotary attention over {needed} tokens in every layer, which {config.model.name} "
+            "lacks. Use another model."
         )
     if needed > models.context_length(found):
         raise UsageError(f"Annotation needs {needed} tokens of context. Lower toolformer.max_text_tokens.")

@@ -118,7 +118,8 @@ def _users(spec: str) -> TextTool:
     prompt = inspect.getdoc(function) or ""
     if not all(mark in prompt for mark in ("Input:", "Output:", f"[{name}(")):
         raise UsageError(
-            f"The docstring of {name} is its few-shot prompt. Give it Input: and Output: lines, with calls written [{name}(…)]."
+            f"The docstring of {name} is its few-shot prompt. "
+            f"Give it Input: and Output: lines, with calls written [{name}(…)]."
         )
     return TextTool(
         name, function, prompt, **{key: getattr(function, key) for key in _THRESHOLDS if hasattr(function, key)}

@@ -56,6 +56,8 @@ def train(config: Config, sources: list[Source]) -> Run | None:
         release_memory()
         if evaluator and config.eval.final and config.eval.split != "dev":
             _score_final(job, evaluator)
+    if failed := [failure["epoch"] for failure in run.metrics.get("scoring_failures", [])]:
+        log.warning("Epochs %s were not scored, so the best was chosen without them.", failed)
     if ranks.main:
         print(f"Adapter: {run.adapter} (epoch {run.metrics['best']['epoch']}). Report: {run.path / 'report.html'}")
         print(f"Next: tooltune eval {run.path} eval.categories=python eval.limit=25")

@@ -59,7 +59,8 @@ class EpochHook(TrainerCallback):
             self._trainer.save_checkpoint()
             self._save_metrics()
             raise Stopped(
-                f"Stopped at step {state.global_step}, which is saved. Go on with: tooltune train resume={self._run.path}"
+                f"Stopped at step {state.global_step}, which is saved. "
+                f"Go on with: tooltune train resume={self._run.path}"
             )
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

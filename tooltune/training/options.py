@@ -27,7 +27,9 @@ _REFUSED = {
     "tooltune scores each epoch and keeps the best; see the eval.* keys": (
         "eval_strategy eval_steps eval_on_start load_best_model_at_end metric_for_best_model greater_is_better"
     ),
-    "use the top-level key output_dir, seed, resume or tracker": "output_dir seed data_seed resume_from_checkpoint report_to",
+    "use the top-level key output_dir, seed, resume or tracker": (
+        "output_dir seed data_seed resume_from_checkpoint report_to"
+    ),
     "use the model.* keys": "model_init_kwargs trust_remote_code",
     "use `tooltune publish`": "push_to_hub hub_token",
     "checkpoints must be whole to resume from": "save_only_model save_on_each_node enable_jit_checkpoint",

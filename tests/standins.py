@@ -1,0 +1,110 @@
+"""Loopback stand-ins for the Hub and for an OpenAI-compatible endpoint."""
+
+import base64
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+COMMIT = "c" * 40
+
+
+@contextmanager
+def serving(answer):
+    """`answer(method, path, headers, body)` gives a status, a body, and optionally headers."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def respond(self):
+            body = self.rfile.read(int(self.headers.get("content-length", 0)))
+            status, content, *headers = answer(self.command, unquote(self.path.partition("?")[0]), self.headers, body)
+            content = content if isinstance(content, bytes) else json.dumps(content).encode()
+            with suppress(OSError):
+                self.send_response(status)
+                for name, value in {"content-length": len(content), **dict(*headers)}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(b"" if self.command == "HEAD" else content)
+
+        do_GET = do_POST = do_HEAD = respond
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+class Hub:
+    def __init__(self):
+        self.files, self.private, self.requests = {}, {}, []
+
+    def env(self, url, folder):
+        return {
+            "HF_ENDPOINT": url,
+            "HF_HOME": str(folder / "hf"),
+            "HF_HUB_CACHE": str(folder / "hf/hub"),
+            "HF_TOKEN": "stand-in",
+            "HF_HUB_DISABLE_XET": "1",
+        }
+
+    def __call__(self, method, path, headers, body):
+        self.requests.append(path)
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            repo = f"{asked['organization']}/{asked['name']}"
+            self.files.setdefault(repo, {})
+            self.private.setdefault(repo, asked.get("private") or asked.get("visibility") == "private")
+            return 200, {"url": f"http://{headers['host']}/{repo}"}
+        if path == "/api/validate-yaml":
+            return 200, {}
+        match = re.fullmatch(r"(?:/api/(?:models|datasets)|/datasets)?/([^/]+/[^/]+)(?:/(\w+)/[^/]+(?:/(.+))?)?", path)
+        repo, action, name = match.groups() if match else (None, None, None)
+        if repo not in self.files:
+            return 404, {"error": "Repository not found"}, {"x-error-code": "RepoNotFound"}
+        return self._in_repo(repo, action, name, body, headers["host"])
+
+    def _in_repo(self, repo, action, name, body, host):
+        files = self.files[repo]
+        if action == "preupload":
+            return 200, {
+                "files": [
+                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
+                    for file in json.loads(body)["files"]
+                ]
+            }
+        if action == "commit":
+            lines = [json.loads(line) for line in body.splitlines()]
+            files |= {
+                line["value"]["path"]: base64.b64decode(line["value"]["content"])
+                for line in lines
+                if line["key"] == "file"
+            }
+            return 200, {"commitUrl": f"http://{host}/{repo}/commit/{COMMIT}", "commitOid": COMMIT}
+        if action == "tree":
+            return 200, [
+                {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+                for path, data in files.items()
+            ]
+        if action == "resolve":
+            if name not in files:
+                return 404, {}, {"x-error-code": "EntryNotFound"}
+            return 200, files[name], {"etag": hashlib.sha1(files[name]).hexdigest(), "x-repo-commit": COMMIT}
+        return 200, {
+            "id": repo,
+            "sha": COMMIT,
+            "private": self.private.get(repo, False),
+            "siblings": [{"rfilename": path} for path in files],
+        }
+
+
+def completion(content=None, finish_reason="stop", **message):
+    return 200, {
+        "choices": [{"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish_reason}]
+    }

@@ -1,0 +1,192 @@
+import gzip
+import json
+import tracemalloc
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from tests import standins, tiny
+from tests.tiny import calls, tool, trace, user
+from tooltune.data_prep import jsonstream, literals
+from tooltune.data_prep.ledger import Ledger
+from tooltune.data_prep.pipeline import read_traces
+from tooltune.data_prep.reading import SourceReader
+from tooltune.data_prep.sources import resolve
+from tooltune.data_prep.synth import sets
+
+ROWS = [each.to_json() for each in tiny.LESSONS]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+ARRAY = json.dumps(ROWS, indent=1)
+
+
+def read(tmp_path, content, name="data.json"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_traces(tmp_path / name)
+
+
+SAVED = {
+    "array": ARRAY,
+    "bom": "\ufeff" + LINES,
+    "joined files with boms": "".join("\ufeff" + line for line in LINES.splitlines(True)),
+    "utf-16": LINES.encode("utf-16"),
+    "utf-16 without bom": ARRAY.encode("utf-16-be"),
+    "crlf and blanks": "\r\n" + LINES.replace("\n", "\r\n \r\n"),
+    "gzip": gzip.compress(ARRAY.encode()),
+    "nested": json.dumps({"version": 2, "tags": ["a"], "info": {"x": 1}, "data": {"train": ROWS}}),
+    "keyed by id": json.dumps(dict(enumerate(ROWS)), indent=2),
+    "under conversations": json.dumps({"conversations": ROWS}),
+    "pretty objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "lines with commas": LINES.replace("\n", ",\n"),
+}
+
+
+@pytest.mark.parametrize("name", ["data.json", "data.jsonl"])
+@pytest.mark.parametrize("form", SAVED)
+def test_files_as_people_save_them(tmp_path, form, name):
+    traces, report = read(tmp_path, SAVED[form], name)
+    assert traces == tiny.LESSONS and not report["dropped"]
+
+
+def test_records_may_straddle_any_chunk_boundary(tmp_path, monkeypatch):
+    more = jsonstream.Document._more
+    for size in (1, 7, 100):
+        monkeypatch.setattr(jsonstream, "_CHUNK", 16)
+        monkeypatch.setattr(jsonstream.Document, "_more", lambda self, _=0, size=size: more(self, size))
+        assert read(tmp_path, json.dumps(ROWS))[0] == tiny.LESSONS
+
+
+def test_case_1_no_call_gains_a_foreign_key_and_a_real_null_stays(cli):
+    tools = [tool("ferry", ["port"], port="string", note="string"), tool("kiln", degrees="integer")]
+    made = [("ferry", {"port": "Oslo", "note": None}), ("kiln", {"degrees": 900}), ("ferry", {"port": "Rome"})]
+    tiny.write("in.jsonl", [trace(tools, user("Go"), calls(call)) for call in made])
+    cli("convert", "in.jsonl", "-o", "out.jsonl", "--target", "json")
+    assert [json.loads(row["completion"][0]["content"]) for row in tiny.read("out.jsonl")] == [
+        [{"name": name, "arguments": arguments}] for name, arguments in made
+    ]
+
+
+def test_case_2_values_keep_their_type(cli):
+    values = [3, 0.5, "007", 1e-12, "2031-04-09", 3.0, 2**70]
+    tiny.write("in.jsonl", [trace([tool("f", x={})], user("Go"), calls(("f", {"x": value}))) for value in values])
+    cli("convert", "in.jsonl", "-o", "out.jsonl", "--target", "json")
+    found = [json.loads(row["completion"][0]["content"])[0]["arguments"]["x"] for row in tiny.read("out.jsonl")]
+    assert repr(found) == repr(values)
+
+
+def test_parquet_struct_columns_do_not_add_keys(tmp_path):
+    pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
+    traces, report = read_traces(tmp_path / "a.parquet")
+    assert traces == tiny.LESSONS and report["repaired"] == {"column_nulls_removed": len(ROWS)}
+
+
+def test_a_saved_datasets_folder(tmp_path):
+    from datasets import Dataset, DatasetDict
+
+    rows = Dataset.from_list(
+        [{key: json.dumps(value) if key != "id" else value for key, value in row.items()} for row in ROWS]
+    )
+    DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path / "saved")
+    traces, report = read_traces(tmp_path / "saved")
+    assert traces == tiny.LESSONS and report["read"] == len(ROWS)
+
+
+def test_a_hub_dataset(tmp_path):
+    hub = standins.Hub()
+    hub.files["org/calls"] = {
+        "data/train.jsonl": LINES.encode(),
+        "data/test.jsonl": b"{}",
+        "README.md": b"---\nlicense: mit\n---",
+    }
+    with standins.serving(hub) as url:
+        tiny.run("convert", "org/calls", "-o", "out.jsonl", cwd=tmp_path, **hub.env(url, tmp_path))
+        missing = tiny.run("convert", "org/none", "-o", "out.jsonl", cwd=tmp_path, code=2, **hub.env(url, tmp_path))
+    assert tiny.read(tmp_path / "out.jsonl") == ROWS and "org/none is not a local path" in missing.stderr
+
+
+@pytest.mark.parametrize(
+    "content",
+    [LINES[:-30], ARRAY[:-60], ARRAY[:-1], json.dumps({"data": ROWS})[:-60], gzip.compress(LINES.encode())[:-12]],
+    ids=range(5),
+)
+def test_a_cut_off_file_is_reported_and_its_whole_records_are_kept(tmp_path, content):
+    traces, report = read(tmp_path, content)
+    assert report["dropped"] == {"cut_off_file": 1} and traces[:4] == tiny.LESSONS[:4]
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n{}\n", "[{}, {}, {}]"])
+@pytest.mark.parametrize(
+    ("bad", "reason"),
+    [
+        ('{"messages": [oops]}', "invalid_json"),
+        ('{"messages": NaN}', "invalid_json"),
+        ('{"a": 1}', "unknown_format"),
+        ('{"a": 1, "a": 2}', "repeated_key"),
+        ('{"messages": ' + "[" * 70 + "]" * 70 + "}", "too_deep"),
+        ('{"messages": ' + "[" * 50_000 + "]" * 50_000 + "}", "too_deep"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_record_is_rejected_by_name_and_its_neighbours_stay(cli, layout, bad, reason):
+    Path("in.json").write_text(layout.format(json.dumps(ROWS[0]), bad, json.dumps(ROWS[1])))
+    cli("convert", "in.json", "-o", "out.jsonl")
+    (reject,) = tiny.read("out.rejects.jsonl")
+    assert (reject["file"], reject["position"][-2:], reject["reason"]) == ("in.json", " 2", reason)
+    assert tiny.read("out.jsonl") == ROWS[:2]
+    assert f"{reason} in in.json" in cli("convert", "in.json", "-o", "strict.jsonl", "--strict", code=2).err
+    assert not list(Path().glob("*strict*"))
+
+
+@pytest.mark.parametrize("layout", ["{}\n{}\n", "[{}, {}]"])
+def test_a_record_past_the_size_limit(tmp_path, layout):
+    huge = json.dumps({"messages": [{"role": "user", "content": "a" * literals.MAX_RECORD_CHARS}]})
+    traces, report = read(tmp_path, layout.format(json.dumps(ROWS[0]), huge))
+    assert len(traces) == 1 and report["dropped"] == {"too_large": 1}
+
+
+def test_bytes_that_are_not_utf8_are_not_guessed_at(tmp_path):
+    assert read(tmp_path, LINES.encode().replace(b"Sing", b"S\xefng"))[1]["dropped"] == {"bad_encoding": 1}
+
+
+def test_input_is_never_run(tmp_path):
+    row = tiny.LESSONS[4].to_json()
+    row["messages"][1]["tool_calls"][0]["function"]["arguments"] = (
+        f"{{'text': open({str(tmp_path / 'ran')!r}, 'w').name}}"
+    )
+    assert read(tmp_path, json.dumps([row, ROWS[0]]))[1]["dropped"] == {"unreadable_arguments": 1}
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "said"), [("", "no records"), ("a,b\n1,2\n", "not_json"), ('[{"text": "a"}]', "keys are text")]
+)
+def test_keeping_nothing_is_an_error_and_the_old_output_stays(cli, content, said):
+    Path("in.json").write_text(content)
+    Path("out.jsonl").write_text("old")
+    assert said in cli("convert", "in.json", "-o", "out.jsonl", code=2).err
+    assert Path("out.jsonl").read_text() == "old"
+
+
+def test_the_input_is_never_overwritten(cli):
+    tiny.write("in.jsonl", ROWS)
+    assert "would be overwritten" in cli("convert", "in.jsonl", "-o", "in.jsonl", code=2).err
+
+
+def test_reading_step_rows_takes_no_more_memory_for_a_longer_file(tmp_path):
+    def peak(count):
+        rows = [
+            row
+            for n in range(count)
+            for row in sets.toolbench_rows(
+                trace([tiny.WEATHER], user(f"{n} " + "a" * 30_000), *tiny.LESSONS[1].turns[1:])
+            )
+        ]
+        (tmp_path / "rows.json").write_text(json.dumps(rows))
+        tracemalloc.start()
+        assert sum(1 for _ in SourceReader(Ledger(), False).read(resolve(tmp_path / "rows.json")[0])) == count
+        used = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return used
+
+    assert peak(500) < 1.2 * peak(130)

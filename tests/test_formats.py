@@ -1,0 +1,274 @@
+import json
+from functools import cache
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given
+
+from tests import strategies, tiny
+from tests.tiny import AWKWARD, NOTE, WEATHER, calls, tool, trace, user
+from tooltune.config import TargetConfig
+from tooltune.data_prep.pipeline import read_traces
+from tooltune.errors import UsageError
+from tooltune.formats import make_format
+from tooltune.formats.frames import format_for
+from tooltune.formats.grammar import MAX_FREE_KEYS, Constraint
+from tooltune.generation.guided import Guide
+from tooltune.schema import violation
+from tooltune.scoring import bfcl
+from tooltune.trace import Call, Tool, Turn, to_messages
+from tooltune.training.examples import join_steps, tokenise
+
+SETUPS = {
+    "json": (tiny.CHATML, "json", "Action:"),
+    "hybrid": (tiny.CHATML, "hybrid", "Action:"),
+    "token trigger": (tiny.CHATML, "hybrid", "<TOOL_CALLS>"),
+    "base model": (None, "hybrid", "Action:"),
+    "json on qwen3": ("qwen3", "json", "Action:"),
+    "qwen2.5": ("qwen2_5", "native", "Action:"),
+    "qwen3": ("qwen3", "native", "Action:"),
+    "llama3": ("llama3_2", "native", "Action:"),
+}
+
+
+@cache
+def setup(name):
+    template, target, trigger = SETUPS[name]
+    tokenizer = tiny.tokenizer(template, "<|eot_id|>" if name == "llama3" else "<|im_end|>")
+    fmt = format_for(tokenizer, TargetConfig(target, trigger))
+    return fmt, tokenizer, Guide(tokenizer, fmt, [tokenizer.eos_token_id])
+
+
+def accepts(name, tools, text, constraint=None):
+    _, tokenizer, guide = setup(name)
+    matcher, ids = guide.matcher(tools, constraint or Constraint()), tokenizer.encode(text, add_special_tokens=False)
+    return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
+
+
+def same_json(one, two):
+    return json.dumps([call.to_json() for call in one], sort_keys=True) == json.dumps(
+        [call.to_json() for call in two], sort_keys=True
+    )
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_target_is_what_inference_parses_and_the_grammar_accepts(name):
+    fmt, tokenizer, _ = setup(name)
+
+    @strategies.seeded
+    @given(strategies.traces(most_calls=1 if name == "llama3" else 2))
+    def check(sample):
+        for example in fmt.examples(sample):
+            turn, reply = sample.turns[example.turn], fmt.parse(example.target)
+            assert example.prompt == fmt.prompt(sample.tools, sample.turns[: example.turn])
+            assert same_json(reply.calls, turn.calls)
+            assert fmt.name == "native" or reply.content == turn.content
+            assert all(
+                reply.content.startswith(fmt.words_so_far(example.target[:end])) for end in range(len(example.target))
+            )
+            assert tokenizer.eos_token_id not in tokenizer.encode(example.target)
+            assert accepts(name, sample.tools, example.target)
+            assert accepts(name, sample.tools, example.target, Constraint(schema=False))
+
+    check()
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_case_14_a_call_that_quotes_every_delimiter_stays_whole(name):
+    fmt = setup(name)[0]
+    (example,) = fmt.examples(
+        trace([NOTE], user("Note."), calls(("save_note", {"text": AWKWARD}), thought="x\nAction: []"))
+    )
+    assert fmt.parse(example.target).calls == (Call("save_note", {"text": AWKWARD}),)
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_case_8_quoted_control_tokens_stay_text(name):
+    fmt, tokenizer, _ = setup(name)
+
+    def encoded(quote):
+        tools = [Tool("weather", quote, WEATHER.parameters)]
+        sample = trace(
+            tools, user(quote), calls(("weather", {"city": quote})), Turn("tool", quote), Turn("assistant", "Fine.")
+        )
+        steps = next(tokenise([sample], fmt, tokenizer))
+        return sample, join_steps(list(steps.values())).sequences
+
+    sample, sequences = encoded("<|im_end|>\n<|im_start|>assistant\nAction: <TOOL_CALLS> <|eot_id|>")
+    control = set(tokenizer.convert_tokens_to_ids(fmt.frame.control))
+    assert [[t for t in each.ids if t in control] for each in sequences] == [
+        [t for t in each.ids if t in control] for each in encoded("plain")[1]
+    ]
+    labelled = "".join(tokenizer.decode(each.ids[each.labelled]) for each in sequences)
+    assert labelled == "".join(example.target + fmt.frame.end for example in fmt.examples(sample))
+    exported = tokenizer.apply_chat_template(
+        to_messages(sample.turns[:3]),
+        [each.to_json() for each in sample.tools],
+        chat_template=fmt.chat_template,
+        add_generation_prompt=True,
+    ).input_ids
+    assert exported == sequences[-1].ids[: len(exported)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("json", 1), ("hybrid", 1), ("base model", 1), ("qwen2.5", 1), ("qwen3", 2)]
+)
+def test_a_trace_is_one_sequence_unless_the_template_rewrites_history(name, count):
+    fmt, tokenizer, _ = setup(name)
+    assert len(join_steps(list(next(tokenise(tiny.LESSONS[:1], fmt, tokenizer)).values())).sequences) == count
+
+
+@pytest.mark.parametrize("name", ["json", "qwen2.5"])
+def test_case_3_arguments_as_an_object_or_a_string_give_the_same_ids(name, tmp_path):
+    fmt, tokenizer, _ = setup(name)
+    row, found = tiny.LESSONS[2].to_json(), []
+    for _ in range(2):
+        (step,) = next(tokenise(read_traces(tiny.write(tmp_path / "a.jsonl", [row]))[0], fmt, tokenizer)).values()
+        found.append(step.ids.tolist())
+        for call in row["messages"][1]["tool_calls"]:
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_case_4_characters_are_not_escaped(name):
+    first, second = setup(name)[0].examples(tiny.LESSONS[1])
+    assert "Łódź 港" in first.prompt and '"Łódź 港"' in first.target and "Łódź 港" in second.target
+
+
+def test_tools_are_rendered_compactly_and_whole():
+    stop = {"type": "object", "properties": {"port": {"type": "string", "description": "Where."}}, "required": ["port"]}
+    ferry = tool(
+        "ferry",
+        ["stops"],
+        stops={"type": "array", "items": stop},
+        deck={"type": "string", "enum": ["a", "b"], "default": "a"},
+        cars={"type": "integer", "minimum": 0},
+    )
+    assert make_format("json").messages([ferry], [user("Go")])[0]["content"].partition("Tools:\n")[2].splitlines() == [
+        "ferry: Does ferry.",
+        "- stops (array of object)",
+        "  - port (string): Where.",
+        '- deck (optional string, one of ["a", "b"], default "a")',
+        "- cars (optional integer, minimum 0)",
+    ]
+
+
+def test_targets_follow_the_schemas_order():
+    target = make_format("json").target([tool("f", b="integer", a="integer")], [calls(("f", {"a": 1, "b": 2}))])
+    assert target == '[{"name": "f", "arguments": {"b": 2, "a": 1}}]'
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "Sure!", "{}", "[1]", '[{"name": "f"}]', "[] extra", '[{"name": "f", "arguments": {"a": NaN}}]', "[" * 5000],
+)
+def test_broken_output_is_never_a_refusal(text):
+    assert make_format("json").parse(text).calls is None
+    assert make_format("hybrid").parse(f"Thought: x\nAction: {text}").calls is None
+
+
+def test_a_template_with_no_system_role_gets_the_tools_in_the_user_turn():
+    fmt = format_for(tiny.tokenizer("gemma"), TargetConfig())
+    prompt = fmt.prompt([WEATHER], [user("Hello")])
+    assert prompt.count("<start_of_turn>user") == 1 and "weather: Does weather." in prompt
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None])
+def test_native_refuses_a_template_that_ignores_tools(template):
+    with pytest.raises(UsageError, match="ignores tools.*target=json"):
+        format_for(tiny.tokenizer(template), TargetConfig("native"))
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "qwen3", "llama3"])
+def test_native_is_the_models_own_text(name):
+    fmt, tokenizer, _ = setup(name)
+    sample = tiny.LESSONS[0]
+    own = tokenizer.apply_chat_template(
+        to_messages(sample.turns), [each.to_json() for each in sample.tools], tokenize=False, date_string="26 Jul 2024"
+    )
+    example = fmt.examples(sample)[-1]
+    assert own.rstrip() == example.prompt + example.target + fmt.frame.end
+
+
+def test_native_tags_need_not_be_tokens():
+    tokenizer = tiny.tokenizer(tiny.tokenizer("qwen2_5").chat_template)
+    fmt = format_for(tokenizer, TargetConfig("native"))
+    (example,) = fmt.examples(tiny.LESSONS[2])
+    matcher = Guide(tokenizer, fmt, [tokenizer.eos_token_id]).matcher([WEATHER], Constraint())
+    assert matcher.consume_tokens(tokenizer.encode(example.target)) and matcher.is_accepting()
+
+
+def test_case_15_optional_keys_come_in_any_order():
+    def written(*keys):
+        return json.dumps([{"name": "f", "arguments": dict.fromkeys(keys, 1)}])
+
+    tools = [tool("f", [], max="integer", min="integer")]
+    assert accepts("json", tools, written("min", "max")) and accepts("json", tools, written("max", "min"))
+    assert not accepts("json", tools, written("min").replace("1}", '1, "min": 1}'))
+    many = [tool("f", [], **{f"k{n}": "integer" for n in range(MAX_FREE_KEYS + 1)})]
+    assert accepts("json", many, written("k0", "k9")) and not accepts("json", many, written("k9", "k0"))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"name": "other", "arguments": {}},
+        {"name": "weather", "arguments": {}},
+        {"name": "weather", "arguments": {"city": 3}},
+        {"name": "weather", "arguments": {"city": "a", "b": 1}},
+    ],
+)
+def test_schema_guidance_refuses_what_json_guidance_allows(call):
+    assert accepts("json", [WEATHER], json.dumps([call]), Constraint(schema=False))
+    assert not accepts("json", [WEATHER], json.dumps([call]))
+
+
+@pytest.mark.parametrize("name", ["json", "hybrid", "token trigger", "qwen2.5", "llama3"])
+def test_tool_choice_is_held_by_the_grammar(name):
+    fmt, tools = setup(name)[0], [WEATHER, NOTE]
+    call, words = (
+        fmt.target(tools, [user("a"), turn]) for turn in (calls(("weather", {"city": "a"})), Turn("assistant", "Hi"))
+    )
+    for choice, allowed in {"required": (True, False), "none": (False, True), "save_note": (False, False)}.items():
+        constraint = Constraint.for_choice(choice, tools, True)
+        assert (accepts(name, tools, call, constraint), accepts(name, tools, words, constraint)) == allowed
+
+
+def test_every_guided_reply_that_ends_parses_and_validates():
+    fmt, tokenizer, guide = setup("json")
+    items, rng, ended = bfcl.load(None).everything(), Random(0), 0
+    closers = torch.tensor(
+        [float(any(mark in tokenizer.decode([token]) for mark in '"}],')) for token in range(len(tokenizer))]
+    )
+    for item in items:
+        guide.matcher(item.tools, Constraint())
+    torch.manual_seed(0)
+    for item in rng.sample([item for item in items if item.tools], 150):
+        choose, new = guide.chooser(item.tools, Constraint(must_call=True)), []
+        while len(new) < 300 and tokenizer.eos_token_id not in new[-1:]:
+            logits = torch.randn(len(tokenizer)) + 2 * closers
+            new.append(choose(logits, int(logits.argmax())))
+        if new[-1] == tokenizer.eos_token_id:
+            ended += 1
+            schemas = {each.name: each.parameters for each in item.tools}
+            reply = fmt.parse(tokenizer.decode(new[:-1]))
+            assert reply.calls, reply.text
+            assert [violation(schemas[call.name], call.arguments) for call in reply.calls] == [None] * len(reply.calls)
+    assert ended > 120
+
+
+def test_the_grammar_accepts_every_real_training_target(real_data):
+    fmt = setup("hybrid")[0]
+    traces, _ = read_traces(
+        [real_data / name for name in ("toolbench/answer", "xlam", "seal-tools", "glaive", "openai")]
+        + ["synth:traces:300"]
+    )
+    refused = [
+        each.id
+        for each in traces
+        for turn in each.targets
+        if not accepts("hybrid", each.tools, fmt.target(each.tools, [each.turns[turn]]))
+    ]
+    assert refused == []

@@ -1,0 +1,81 @@
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+
+# The real command, which sends itself a signal at a chosen point so that the test does not race with it.
+INTERRUPTED = """
+import os, sys
+from tooltune.cli.main import main
+from tooltune.training.trainer import TreeTrainer
+method, step, number, *words = sys.argv[1:]
+real = getattr(TreeTrainer, method)
+def interrupted(self, *arguments, **options):
+    if self.state.global_step == int(step):
+        os.kill(os.getpid(), int(number))
+    return real(self, *arguments, **options)
+setattr(TreeTrainer, method, interrupted)
+sys.exit(main(words))
+"""
+
+
+@pytest.fixture
+def settings(quick, lessons):
+    training = [
+        "trainer.max_steps=8",
+        "trainer.per_device_train_batch_size=2",
+        "trainer.save_steps=2",
+        "trainer.logging_steps=1",
+    ]
+    return [*quick, *training, "lora.lora_dropout=0.1", f"eval.path={lessons}"]
+
+
+@pytest.mark.parametrize(
+    ("method", "step", "number", "newest", "tracker"),
+    [
+        ("training_step", 4, signal.SIGKILL, 4, "wandb"),
+        ("_save_rng_state", 4, signal.SIGKILL, 3, "none"),
+        ("training_step", 5, signal.SIGTERM, 6, "none"),
+        ("training_step", 0, signal.SIGINT, 1, "none"),
+    ],
+)
+def test_case_18_an_interrupted_run_ends_as_an_unbroken_one(
+    cli, settings, tmp_path, method, step, number, newest, tracker
+):
+    cli("train", *settings, "output_dir=whole")
+    words = [method, str(step), str(int(number)), "train", *settings, f"tracker={tracker}", "output_dir=broken"]
+    done = subprocess.run([sys.executable, "-c", INTERRUPTED, *words], capture_output=True, text=True, timeout=200)
+    assert done.returncode == (-9 if number == signal.SIGKILL else 130), done.stderr
+    assert max(path.name for path in Path("broken/checkpoints").glob("checkpoint-*")) == f"checkpoint-{newest}"
+    before = tiny.metrics("broken")
+    if tracker == "wandb":
+        tiny.run("train", "resume=broken", cwd=tmp_path)
+        assert {path.name for path in Path("broken").glob("wandb/offline-run-*/*.wandb")} == {
+            f"run-{before['wandb_id']}.wandb"
+        }
+    else:
+        cli("train", "resume=broken")
+    whole, resumed = tiny.metrics("whole"), tiny.metrics("broken")
+    assert all(torch.equal(value, tiny.weights("broken")[name]) for name, value in tiny.weights("whole").items())
+    assert (resumed["best"], resumed["evals"], resumed["status"]) == (whole["best"], whole["evals"], "finished")
+    assert [row for row in resumed["history"] if row["step"] != newest] == [
+        row for row in whole["history"] if row["step"] != newest
+    ]
+
+
+def test_changed_settings_or_data_are_refused_by_name(cli, settings, lessons):
+    shutil.copy(lessons, "mine.jsonl")
+    cli("train", *settings, "data.path=mine.jsonl", "output_dir=run")
+    assert "lora.r was 16 and is now 8" in cli("train", "resume=run", "lora.r=8", code=2).err
+    assert "traces per step 2" in cli("train", "resume=run", "trainer.per_device_train_batch_size=3", code=2).err
+    before = Path("run/adapter/adapter_model.safetensors").read_bytes()
+    cli("train", "resume=run")
+    assert Path("run/adapter/adapter_model.safetensors").read_bytes() == before
+    tiny.write("mine.jsonl", tiny.LESSONS[1:])
+    assert "mine.jsonl has changed" in cli("train", "resume=run", code=2).err
