@@ -55,7 +55,8 @@ def load_work(name: str, arguments: argparse.Namespace) -> Work:
     if name == "fixed_tools":
         traces, per_step = fixed_tools(32), 16
     elif name == "toolbench":
-        traces, per_step = read_traces(arguments.data / "toolbench/rows.json")[0][: arguments.traces], 4
+        everything = read_traces(arguments.data / "toolbench/rows.json")[0]
+        traces, per_step = [everything[number] for number in arguments.traces or range(len(everything))], 4
     else:
         traces, per_step = read_traces(arguments.data / "xlam/xlam.jsonl")[0][: arguments.xlam_rows], 8
     steps = [list(each.values()) for each in tokenise(traces, format_for(tokenizer, Config().target), tokenizer)]
@@ -185,8 +186,11 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path("data"), help="holds toolbench/rows.json and xlam/xlam.jsonl")
     parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--traces", type=int, default=3, help="the first ToolBench traces to use")
-    parser.add_argument("--xlam-rows", type=int, default=16)
+    # These two repeat their tokens about as often as the 13 example traces do as a whole: 2.8 times.
+    parser.add_argument(
+        "--traces", type=int, nargs="*", default=[5, 9], help="ToolBench traces by number; none for all"
+    )
+    parser.add_argument("--xlam-rows", type=int, default=8)
     parser.add_argument("--device", choices=SETTINGS, default="cpu")
     parser.add_argument("--attention", choices=["sdpa", "flex"], default="sdpa")
     parser.add_argument("--tokenizer", default=MODEL, help="a local folder, on a machine with no Hub")

@@ -44,7 +44,7 @@ def check_value(value: Any) -> Any:
     raise too_deep()
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_keys(pairs: Any) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs) and any(value[key] != item for key, item in pairs):
         raise BadRecord("repeated_key", "one key has two values")

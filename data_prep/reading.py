@@ -17,7 +17,7 @@ from tooltune.data_prep.readers.queries import read_seal
 from tooltune.data_prep.readers.sharegpt import conversation
 from tooltune.data_prep.sources import Source
 from tooltune.errors import first_line
-from tooltune.trace import Json, Tool, Trace
+from tooltune.trace import Json, Tool, Trace, Turn
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -63,7 +63,7 @@ class SourceReader:
             self._ledger.skipped["tool_definitions"] += 1
             return []
         self._ledger.read += 1
-        result = dropped or attempt(self._drafts, kind, record, spill)
+        result = attempt(self._drafts, kind, record, spill) if dropped is None else dropped
         if not isinstance(result, Dropped):
             return result
         if result.reason in ("cut_off_file", "not_json") and self._ledger.read > 1:
@@ -81,7 +81,7 @@ class SourceReader:
             record.repairs.add("column_nulls_removed")
         if kind == "toolbench":
             system, *messages = conversation(row, record.repairs)
-            query = next(iter(messages), {}).get("content")
+            query = str(next(iter(messages), {}).get("content"))
             spill.add(system["content"], query, (record.file, record.position, record.repairs, messages))
             return []
         if kind == "toolbench_answer":
@@ -119,12 +119,17 @@ class SourceReader:
     def _joined(self, name: str, tools: tuple[Tool, ...], steps: list[tuple[Record, list[Json]]]) -> list[Draft]:
         good: list[Step] = []
         for record, messages in steps:
-            turns = attempt(toolbench.read_step, messages, self._keep_retries, record.repairs)
+            turns = attempt(self._step, messages, record)
             if isinstance(turns, Dropped):
                 self._ledger.drop_step(record, turns)
             else:
                 good.append((record, turns))
         return join(name, tools, good, self._ledger)
+
+    def _step(self, messages: list[Json], record: Record) -> tuple[Turn, ...]:
+        turns = toolbench.read_step(messages, self._keep_retries, record.repairs)
+        _check_order(Trace("", (), turns))
+        return turns
 
 
 def _check_order(trace: Trace) -> None:

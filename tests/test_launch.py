@@ -57,7 +57,13 @@ def test_case_17_two_ranks_score_a_single_item(tuned, tmp_path):
 
 
 def test_case_16_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path):
-    settings = [*quick, f"eval.path={lessons}", "tracker=wandb", "trainer.learning_rate=1e30,1e-3"]
+    settings = [
+        *quick,
+        f"eval.path={lessons}",
+        "tracker=wandb",
+        "trainer.max_steps=3",
+        "trainer.learning_rate=1e30,1e-3",
+    ]
     done = tiny.run("train", *settings, "-m", cwd=tmp_path, ranks=2, code=1)
     (sweep,) = (tmp_path / "runs").iterdir()
     first, second = (tiny.metrics(sweep / name) for name in "01")

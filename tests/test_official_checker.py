@@ -96,8 +96,9 @@ def answer(item, pick):
         schema = next(each["parameters"] for each in item.functions if each["name"] == name)
         arguments = {}
         for key, options in accepted.items():
-            real = [each for each in options if each != ""] if key in schema["required"] else options
-            if real and (value := chosen(pick(real), pick)) != "":
+            required = key in schema["required"]
+            value = chosen(pick([each for each in options if each != "" or not required] or [""]), pick)
+            if required or (value != "" and key in schema["properties"]):
                 arguments[key] = (
                     value
                     if language == "Python"

@@ -120,7 +120,7 @@ def test_decontamination_finds_exact_and_near_copies(convert):
     copies = [
         trace([WEATHER], user(text), Turn("assistant")) for text in (query, query.upper(), f"Hi! {query} Thanks.")
     ]
-    assert convert(copies + tiny.LESSONS, "--decontaminate")[1]["dropped"] == {"bfcl_overlap": 3}
+    assert convert(copies + tiny.LESSONS[1:], "--decontaminate")[1]["dropped"] == {"bfcl_overlap": 3}
 
 
 def test_with_no_bfcl_data_decontamination_warns_and_goes_on(tmp_path):

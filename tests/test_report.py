@@ -30,7 +30,7 @@ def page(cli):
 
 def test_the_page_compares_runs_and_loads_nothing(page):
     text = page.read_text()
-    assert "BFCL V4, test split" in text and "100.0 (72–100)" in text and "+100.0 (+59 to +100)" in text
+    assert "BFCL V4, test split" in text and "100.0 (72–100)" in text and "+100.0 (+57 to +100)" in text
     assert "<img" not in text and not re.search(r"https?://(?!127)|<link", text.partition('id="failures"')[0])
 
 

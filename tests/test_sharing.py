@@ -47,7 +47,7 @@ def random_tree(rng):
 
 
 def with_lora(model):
-    names = "all-linear" if model.config.model_type != "mamba" else ["in_proj"]
+    names = {"mamba": ["in_proj"], "phimoe": ["q_proj"]}.get(model.config.model_type, "all-linear")
     return get_peft_model(model, LoraConfig(r=4, target_modules=names, init_lora_weights=False, task_type="CAUSAL_LM"))
 
 
@@ -81,7 +81,7 @@ def by_the_trainer(model, dataset, folder, checkpointing=False, **sharing):
         max_grad_norm=0,
         per_device_train_batch_size=len(dataset),
         save_strategy="no",
-        activation_checkpointing=checkpointing,
+        activation_checkpointing=bool(checkpointing),
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     trainer = TreeTrainer(model, args, tiny.tokenizer(), dataset, SharingConfig(**sharing), Ranks(), checkpointing)

@@ -57,8 +57,11 @@ def test_positions_and_samples_equal_plain_forward_passes(net, wire, monkeypatch
     proposer.samples(list(proposer.positions(wire.encode("An earlier text of some words."))), 0)
     lead = (
         wire.start
-        + wire.encode(f"{wire.in_prompt(tool.prompt, tool.name)}\n\nInput: {TEXT}\nOutput:")
-        + wire.encode(" " + wire.decode(ids[:1]))
+        + wire.encode(f"{wire.in_prompt(tool.prompt, tool.name)}\n\nInput:")
+        + (first := wire.encode(" " + wire.decode(ids[:1])))
+        + ids[1:]
+        + wire.encode("\nOutput:")
+        + first
     )
 
     def after(place, more):

@@ -160,6 +160,7 @@ def test_native_trains_and_counts_what_the_template_refuses(cli, lessons, tmp_pa
         f"model.name={base}",
         f"data.path={lessons}",
         "target=native",
+        "data.decontaminate=false",
         f"eval.path={lessons}",
         "eval.max_new_tokens=8",
         "eval.guided=schema",

@@ -28,7 +28,7 @@ def to_turns(messages: Sequence[BaseMessage]) -> tuple[Turn, ...]:
             facts = message.response_metadata
             row["reasoning_content"] = message.additional_kwargs.get("reasoning_content")
             row["content"] = "" if facts.get("no_tool_fits") else row.get("content")
-            broken = [
+            broken: list[Any] = [
                 {"id": call["id"], "name": call["name"] or "", "arguments": {}} for call in message.invalid_tool_calls
             ]
             row["tool_calls"] = row.get("tool_calls", []) + broken

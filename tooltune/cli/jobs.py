@@ -4,7 +4,7 @@ import argparse
 import gc
 import logging
 import traceback
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,11 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Task:
-    """What Hydra calls for each job. Launchers pickle it."""
+    """A command, ready to be given settings. Launchers pickle it."""
 
     command: str
     source: str | None
     chosen: frozenset[str]
-    sweep: Path | None = None
 
     @property
     def kind(self) -> type[Config]:
@@ -51,17 +50,14 @@ class Task:
 
         return train(config, sources)
 
-    def __call__(self, composed: DictConfig) -> float:
-        settings: Any = OmegaConf.to_container(composed, resolve=True)
-        if self.sweep is None:
-            self.single(settings)
-            return 0.0
+    def in_sweep(self, folder: Path, composed: DictConfig) -> float:
+        settings = _plain(composed)
         set_up_logging()
         job, ranks = HydraConfig.get(), launch.current()
         # Each rank has its own sweeper, which need not draw the same values.
         settings, overrides = ranks.once(lambda: (settings, list(job.overrides.task)))
-        settings["output_dir"] = str(self.sweep / str(job.job.num))
-        settings["tracker"]["group"] = settings["tracker"]["group"] or self.sweep.name
+        settings["output_dir"] = str(folder / str(job.job.num))
+        settings["tracker"]["group"] = settings["tracker"]["group"] or folder.name
         log.info("Job %s: %s", job.job.num, " ".join(word.lstrip("+") for word in overrides))
         score, failure = self._guarded(settings, ranks)
         ranks.once(lambda: sweeps.record(Path(settings["output_dir"]), overrides, score, failure))
@@ -101,22 +97,29 @@ def run(arguments: argparse.Namespace) -> None:
         recipe = Run.open(resumed).settings()
     overrides = overrides_for(words, recipe)
     task = Task(arguments.command, first, frozenset(map(key_of, words)))
-    flags = ["--cfg", arguments.cfg] if arguments.cfg else []
     sweeping = arguments.multirun or "MULTIRUN" in (flatten(recipe).get("hydra.mode"), _value(words, "hydra.mode"))
-    if sweeping and not flags:
-        if _value(words, "resume"):
-            raise UsageError(
-                "A sweep cannot be resumed as a whole. Resume one job: resume=SWEEP_FOLDER/NUMBER, without -m."
-            )
-        given = _value(words, "output_dir") or _value(words, "hydra.sweep.dir") or recipe.get("output_dir")
-        folder = launch.current().once(lambda: _sweep_folder(given))
-        task = replace(task, sweep=folder)
-        overrides = [word for word in overrides if key_of(word) != "hydra.sweep.dir"]
-        # Hydra's own files go aside, in a folder for each rank, and the job folders stay free for the runs.
-        flags = ["--multirun", f"hydra.sweep.dir='{folder}/.hydra/{launch.current().rank}'"]
-    run_hydra(task.kind, recipe, [*flags, *overrides], lambda composed: task(composed))
-    if task.sweep:
-        launch.current().once(lambda: sweeps.finish(folder))
+    if arguments.cfg or not sweeping:
+        # Hydra only composes. Inside its call, every error would get a second message from it.
+        composed: list[Any] = []
+        flags = ["--cfg", arguments.cfg] if arguments.cfg else []
+        run_hydra(task.kind, recipe, [*flags, *overrides], lambda settings: composed.append(_plain(settings)))
+        for settings in composed:
+            task.single(settings)
+        return
+    if _value(words, "resume"):
+        raise UsageError("A sweep cannot be resumed as a whole. Resume one job: resume=SWEEP/NUMBER, without -m.")
+    ranks = launch.current()
+    given = _value(words, "output_dir") or _value(words, "hydra.sweep.dir") or recipe.get("output_dir")
+    folder = ranks.once(lambda: _sweep_folder(given))
+    overrides = [word for word in overrides if key_of(word) != "hydra.sweep.dir"]
+    # Hydra's own files go aside, in a folder for each rank, and the job folders stay free for the runs.
+    flags = ["--multirun", f"hydra.sweep.dir='{folder}/.hydra/{ranks.rank}'"]
+    run_hydra(task.kind, recipe, [*flags, *overrides], lambda settings: task.in_sweep(folder, settings))
+    ranks.once(lambda: sweeps.finish(folder))
+
+
+def _plain(composed: DictConfig) -> Any:
+    return OmegaConf.to_container(composed, resolve=True)
 
 
 def _sweep_folder(given: str | None) -> Path:

@@ -85,7 +85,10 @@ class ArrayFormat(Format):
         if call := rules.call(tools, constraint, "arguments"):
             options.append(f'{call} (", " {call})*' if constraint.parallel else call)
         if not constraint.must_call:
-            options += [rules.named_call(_ANSWER_TOOL, "arguments"), '""']
+            options.append('""')
+        # A call of any name already covers the answer, and the lexer could not tell the two apart.
+        if not constraint.must_call and (constraint.schema or not call):
+            options.append(rules.named_call(_ANSWER_TOOL, "arguments"))
         array = f'"[" ({" | ".join(options)}) "]"'
         if not self.trigger:
             return rules.lark(array)

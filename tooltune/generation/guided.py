@@ -1,5 +1,7 @@
 """Guided decoding with llguidance."""
 
+import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +17,7 @@ from tooltune.trace import Tool
 
 # Picks the next token from the logits, given the most likely one.
 Chooser = Callable[[torch.Tensor, int], int]
+_LARGE_NUMBER = re.compile(rb"\d+(\.\d+)?[eE]\+?\d{3,}$")
 
 
 class GrammarError(UsageError):
@@ -26,6 +29,7 @@ class Guide:
         self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, eos_token=stops)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
         self._fmt, self._stops = fmt, stops
+        self._letter = self._tokenizer.greedy_tokenize("a")
 
     def _token_id(self, text: str) -> int | None:
         token = self._added.get(text)
@@ -40,22 +44,35 @@ class Guide:
         return matcher
 
     def chooser(self, tools: Sequence[Tool], constraint: Constraint, sample: Chooser | None = None) -> Chooser:
-        matcher = self.matcher(tools, constraint)
+        matcher, written = self.matcher(tools, constraint), list[int]()
 
         def choose(logits: torch.Tensor, best: int) -> int:
+            token = best
             # A tuned model's first choice is nearly always allowed, and checking one token is far cheaper than a mask.
-            if sample is None and best < self._tokenizer.vocab_size and matcher.validate_tokens([best]):
-                token = best
-            else:
-                bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
-                allowed = torch.from_numpy(bits[: len(logits)]).to(logits.device, torch.bool)
-                logits = logits[: len(allowed)].masked_fill(~allowed, -torch.inf)
-                token = int(logits.argmax())
-                token = sample(logits, token) if sample else token
+            if sample or best >= self._tokenizer.vocab_size or not matcher.validate_tokens([best]):
+                token = _best_allowed(matcher, logits, sample)
+            while self._overflows(matcher, [*written[-32:], token]):
+                logits = logits.index_fill(0, torch.tensor(token, device=logits.device), -torch.inf)
+                token = _best_allowed(matcher, logits, sample)
             if token not in self._stops:
                 matcher.consume_token(token)
             if matcher.is_error():
                 raise GrammarError(f"Guided decoding failed: {matcher.get_error()[:300]}")
+            written.append(token)
             return token
 
         return choose
+
+    def _overflows(self, matcher: llguidance.LLMatcher, tokens: list[int]) -> bool:
+        """JSON's grammar allows 1e999, which is no finite number. Where a letter may follow, it is only text."""
+        if not self._tokenizer.decode_bytes(tokens[-1:]).isdigit():
+            return False
+        number = _LARGE_NUMBER.search(self._tokenizer.decode_bytes(tokens))
+        return bool(number and math.isinf(float(number[0])) and not matcher.validate_tokens(self._letter))
+
+
+def _best_allowed(matcher: llguidance.LLMatcher, logits: torch.Tensor, sample: Chooser | None) -> int:
+    bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+    allowed = torch.from_numpy(bits[: len(logits)]).to(logits.device, torch.bool)
+    logits = logits[: len(allowed)].masked_fill(~allowed, -torch.inf)
+    return sample(logits, int(logits.argmax())) if sample else int(logits.argmax())

@@ -93,7 +93,8 @@ def _section(title: str, columns: list[Column]) -> Json:
 
 
 def _curves(names: list[str], runs: Sequence[Run]) -> Json:
-    losses, scores = {}, {}  # type: ignore[var-annotated]
+    losses: dict[str, list[tuple[float, float]]] = {}
+    scores: dict[str, list[tuple[float, float]]] = {}
     for name, run in zip(names, runs, strict=True):
         if history := run.metrics.get("history"):
             losses[name] = [(row["step"], row["loss"]) for row in history]
@@ -112,7 +113,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
     for name, run in zip(names, runs, strict=True):
         for column in _columns(name if len(runs) > 1 else "", run):
             groups.setdefault(f"{column.record['benchmark']}, {column.record['split']} split", []).append(column)
-    reports = [read_json(file) if (file := run.path / "data_report.json").exists() else {} for run in runs]
+    reports: list[Json] = [read_json(file) if (file := run.path / "data_report.json").exists() else {} for run in runs]
     data = [tables.data_summary(report) if report else "" for report in reports]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True

@@ -96,10 +96,9 @@ class _Checker:
             value = float(value)
 
         answer_type = _answer_type(accepted)
-        typed = type(value) is kind and (
-            not item_kind or any(_items_typed(value, item_kind, each) for each in accepted)
-        )
-        if not typed and type(value) is not answer_type:
+        typed = type(value) is kind
+        odd_items = typed and item_kind and not any(_items_typed(value, item_kind, each) for each in accepted)
+        if odd_items or type(value) not in (kind, answer_type):
             return "wrong type"
         # An answer of another type than the schema's stands for a variable, which must match to the letter.
         literal = not typed or answer_type not in (None, kind)

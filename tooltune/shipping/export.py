@@ -61,7 +61,7 @@ def export(source: str, output: Path, options: Options) -> Json:
         del loaded
         model = replace(subject.model, name=str(folder), revision=None, bits=None) if options.merge else subject.model
         found = _outcomes(models.load(Subject(model, subject.target, None if options.merge else folder, card)))
-        check = {"same": sum(map(tuple.__eq__, wanted, found)), "total": len(wanted), "dtype": dtype}
+        check: Json = {"same": sum(map(tuple.__eq__, wanted, found)), "total": len(wanted), "dtype": dtype}
         if (differing := check["total"] - check["same"]) > tolerance * check["total"]:
             raise RunError(
                 f"The export differs from the adapter on {differing} of {check['total']} sample prompts, over the "

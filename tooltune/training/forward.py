@@ -105,11 +105,9 @@ class TreeLoss:
             return "it applies its sliding window outside the attention interface"
         # Rounding in 16 bits, and 8-bit outlier scaling, differ from batch to batch.
         exact = self.model.dtype == torch.float32 and not getattr(self.model, "is_loaded_in_8bit", False)
-        error = (shared - plain).abs().mean() / plain.abs().mean()
+        gap = (shared - plain).abs().mean() / plain.abs().mean()
         return (
-            None
-            if error < (2e-5 if exact else 2e-2)
-            else f"its loss on a tree differs from plain sequences by {error:.1e}"
+            None if gap < (2e-5 if exact else 2e-2) else f"its loss on a tree differs from plain sequences by {gap:.1e}"
         )
 
 

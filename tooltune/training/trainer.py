@@ -136,7 +136,8 @@ class TreeTrainer(SFTTrainer):
 
     def _save(self, output_dir: str, state_dict: Any = None) -> None:
         # The base model's embeddings never change; trained token rows are saved with the adapter.
-        self.tree_loss.model.save_pretrained(output_dir, state_dict=state_dict, save_embedding_layers=False)
+        if self.ranks.main:
+            self.tree_loss.model.save_pretrained(output_dir, state_dict=state_dict, save_embedding_layers=False)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Written out of sight and then renamed, so that a checkpoint is whole or absent."""

@@ -1,0 +1,34 @@
+"""Runs the manual's `sh` blocks and its agent example, at a tiny size. `bash` blocks need more than a test has."""
+
+import re
+import shlex
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_documented_commands_run(cli, model, tuned, capsys):
+    small = {
+        "inspect": ["--model", model],
+        "train": [f"model.name={model}", "trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4"],
+        "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
+        "export": ["--tolerance", "1"],
+    }
+    pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/shipping.md", "README.md"]
+    lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
+    for _, command, *words in (shlex.split(line, comments=True) for line in lines):
+        assert cli(command, *words, *small.get(command, [])).out
+    assert len(lines) > 12
+    (code,) = blocks("docs/python.md", "python")
+    exec(code.replace("runs/first", str(tuned)), {})
+    assert capsys.readouterr().out.strip()
+
+
+def test_links_lead_somewhere():
+    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())]
+    assert links and [link for page, link in links if not (page.parent / link).exists()] == []
