@@ -68,7 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="a run folder or an adapter")
     parser.add_argument("--items", type=int, default=200)
-    parser.add_argument("--max-new-tokens", type=int, default=192)
+    parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     loaded = models.load(adapters.find(arguments.run, ModelConfig(), TargetConfig()))
@@ -80,7 +80,7 @@ def main() -> None:
         texts[function] = function(loaded, requests, arguments.max_new_tokens)
         seconds[function.__name__] = round(time.perf_counter() - started, 1)
     loaded.guide.matcher((), Constraint())  # The tokenizer's tables are built once for a model.
-    costs = [guidance_cost(loaded, requests[start::8][:24], arguments.max_new_tokens) for start in range(3)]
+    costs = [guidance_cost(loaded, requests[start::12][:16], arguments.max_new_tokens) for start in range(3)]
     results = {
         "items": len(requests),
         "seconds": seconds,

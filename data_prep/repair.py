@@ -13,6 +13,8 @@ from tooltune.trace import Call, Json, Tool
 
 # No leading zeros: "007" is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
+# Another format's call, which would otherwise be taught as an answer in words.
+_CALL_AS_TEXT = re.compile(r"(<tool_call>|<functioncall>|\nAction Input:)\s*\{|\A\s*\[[\w. -]+\((\w+=|\)\])")
 
 
 def repair(draft: Draft, ledger: Ledger) -> None:
@@ -22,7 +24,9 @@ def repair(draft: Draft, ledger: Ledger) -> None:
         repairs: set[str] = set()
         results = [_mended(call, tools, repairs) for call in turn.calls]
         calls = tuple(result for result in results if isinstance(result, Call))
-        if len(calls) < len(results):
+        if not turn.calls and _CALL_AS_TEXT.search(turn.content):
+            ledger.refuse(draft, index, Dropped("call_as_text", f"the reply is an unparsed call: {turn.content!r:.80}"))
+        elif len(calls) < len(results):
             ledger.refuse(draft, index, next(result for result in results if isinstance(result, Dropped)))
         elif repairs:
             turns = (*draft.trace.turns[:index], replace(turn, calls=calls), *draft.trace.turns[index + 1 :])
@@ -68,6 +72,9 @@ def _fit(value: Any, schema: Json, repairs: set[str]) -> tuple[Any, Json]:
         repairs.add("value_to_string")
         value = dumps(value)
     if type(value) is float and "integer" in kinds and "number" not in kinds:
+        if value.is_integer() and abs(value) < 2**53:
+            repairs.add("whole_float_to_integer")
+            return int(value), schema
         # ToolBench calls every number an integer.
         repairs.add("integer_widened_to_number")
         widened = ["number" if kind == "integer" else kind for kind in kinds]

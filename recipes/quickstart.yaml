@@ -1,6 +1,6 @@
 # A first adapter from built-in synthetic data, in minutes on two CPU cores.
 data:
-  path: [synth:toolbench:420, synth:traces:160]
+  path: [synth:toolbench:320, synth:traces:120]
 trainer:
   num_train_epochs: 1
   learning_rate: 6.0e-4

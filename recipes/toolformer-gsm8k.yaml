@@ -3,7 +3,7 @@ model: smollm2-135m-base
 toolformer:
   text: data/gsm8k/train.jsonl
   problems: data/svamp/SVAMP.json
-  limit: 160
+  limit: 130
   k: 4
   m: 4
 trainer:

@@ -32,6 +32,7 @@ def first_call(row):
     ("kind", "given", "wanted", "repair"),
     [
         ("integer", '{"x": "85"}', 85, "string_to_number"),
+        ("integer", '{"x": 2.0}', 2, "whole_float_to_integer"),
         ("integer", '{"x": 34.05}', 34.05, "integer_widened_to_number"),
         ("integer", '{"x": +123, // why\n}', 123, "comments_or_python_literals"),
         ("boolean", "{'x': True}", True, "comments_or_python_literals"),
@@ -59,6 +60,13 @@ def test_safe_repairs_are_made_and_counted(convert, kind, given, wanted, repair)
 def test_nothing_is_guessed(convert, call, reason):
     tools = [tool("a_find", x="integer"), tool("b_find", x="integer"), tool("remote", x={"$ref": "#/nowhere"})]
     assert convert([tiny.LESSONS[0], trace(tools, user("Go"), calls(call))])[1]["dropped"] == {reason: 1}
+
+
+@pytest.mark.parametrize("text", ['<tool_call>\n{"name": "f"}', "Action: f\nAction Input: {}", '[Get News(q="a")]'])
+def test_an_unparsed_call_is_not_taught_as_an_answer(convert, text):
+    assert convert([tiny.LESSONS[0], trace([], user("Go"), Turn("assistant", text))])[1]["dropped"] == {
+        "call_as_text": 1
+    }
 
 
 def test_a_unique_suffix_names_its_tool(convert):

@@ -35,8 +35,11 @@ def finish(folder: Path) -> None:
         ]
         for rank, (path, job) in enumerate(ranked, 1)
     ]
-    tables.show_table("The sweep, by mean strict score:", ["rank", "run", "score", "settings", "result"], rows)
-    if runs := runs_in(folder):
+    runs = runs_in(folder)
+    scored_on = "; ".join(dict.fromkeys(tables.describe(run.evals[0]) for run in runs if run.evals)) or "not scored"
+    header = ["rank", "run", "score", "settings", "result"]
+    tables.show_table(f"The sweep, by mean strict score ({scored_on}):", header, rows)
+    if runs:
         html.write(runs, folder / "report.html")
         print(f"Report: {folder / 'report.html'}")
     if failed := [(path, job["failure"]) for path, job in ranked if job["failure"]]:
