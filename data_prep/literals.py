@@ -5,6 +5,7 @@ import json
 import math
 import re
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from tooltune.data_prep.ledger import BadRecord
@@ -13,6 +14,7 @@ MAX_DEPTH = 64
 MAX_RECORD_CHARS = 32 * 2**20
 # The lenient parsers are slow and build large trees, so they get less.
 _MAX_JSON5_CHARS, _MAX_PYTHON_CHARS = 20_000, 2**20
+_STRING = re.compile(r"""('[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+")""")
 _FOREIGN_ESCAPE = re.compile(r"""\\[^"'/bfnrtu\n]""")
 
 
@@ -33,7 +35,7 @@ def check_value(value: Any) -> Any:
             kind = type(item)
             if kind is str:
                 continue
-            if kind is dict and all(type(key) is str for key in item):
+            if kind is dict:
                 below += item.values()
             elif kind is list:
                 below += item
@@ -60,12 +62,24 @@ def _plain(node: ast.expr) -> Any:
     if isinstance(node, ast.List | ast.Tuple):
         return [_plain(item) for item in node.elts]
     if isinstance(node, ast.Dict):
-        return _unique_keys(
-            [(key and _plain(key), _plain(item)) for key, item in zip(node.keys, node.values, strict=True)]
-        )
+        keys = [key and _plain(key) for key in node.keys]
+        if all(isinstance(key, str) for key in keys):
+            return _unique_keys(list(zip(keys, map(_plain, node.values), strict=True)))
     if isinstance(node, ast.UnaryOp):
         return ast.literal_eval(node)
     raise ValueError("not a literal")
+
+
+def _as_json(text: str) -> str:
+    """Rewrites the usual Python repr as JSON, which parses several times faster."""
+    pieces = _STRING.split(text)
+    between = "\0".join(pieces[::2]).replace("True", "true").replace("False", "false").replace("None", "null")
+    pieces[::2] = between.split("\0")
+    pieces[1::2] = [
+        json.dumps(ast.literal_eval(each)) if "\\" in each else '"' + each[1:-1].replace('"', '\\"') + '"'
+        for each in pieces[1::2]
+    ]
+    return "".join(pieces)
 
 
 def python_literal(text: str) -> Any:
@@ -73,6 +87,8 @@ def python_literal(text: str) -> Any:
         raise BadRecord("too_large", f"a Python literal over the limit of {_MAX_PYTHON_CHARS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
+            with suppress(ValueError):
+                return check_value(DECODER.decode(_as_json(text)))
             return check_value(_plain(ast.parse(text.strip(), mode="eval").body))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(str(error)) from error

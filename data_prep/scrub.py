@@ -1,8 +1,9 @@
 """Redacts likely API keys, and replaces halves of surrogate pairs, which no tokenizer or file takes."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from tooltune.data_prep.ledger import Draft
@@ -33,18 +34,33 @@ _AFTER_NAME = [
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
-def _strings(value: Any, secret: bool = False) -> Iterator[tuple[str, bool]]:
-    """Every string, and whether it stands under a name such as `api_key`."""
-    if isinstance(value, str):
-        yield value, secret
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            yield key, False
-            inherited = secret and key in ("examples", "default", "example")
-            yield from _strings(item, inherited or bool(_SECRET_NAME.search(key)))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _strings(item, secret)
+@lru_cache(maxsize=4096)
+def _is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def _collect(values: Iterable[Any], strings: list[str], secrets: list[Any]) -> None:
+    """Gathers every string, and the values that stand under a name such as `api_key`."""
+    for value in values:
+        if type(value) is str:
+            strings.append(value)
+        elif type(value) is dict:
+            strings += value
+            secrets += [value[name] for name in filter(_is_secret_name, value)]
+            _collect(value.values(), strings, secrets)
+        elif type(value) in (list, tuple):
+            _collect(value, strings, secrets)
+
+
+def _named_keys(secrets: list[Any]) -> set[str]:
+    """Under a secret's name stands its value, or a schema with examples of it."""
+    samples = [
+        [each.get(key) for key in ("examples", "example", "default")] if type(each) is dict else each
+        for each in secrets
+    ]
+    strings: list[str] = []
+    _collect(samples, strings, [])
+    return set(filter(_SECRET_VALUE.fullmatch, strings))
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
@@ -84,14 +100,16 @@ def scrub(draft: Draft, redact: bool) -> None:
     trace = draft.trace
     parts = [(tool.name, tool.description, tool.parameters) for tool in trace.tools]
     calls = [(call.name, call.arguments) for turn in trace.turns for call in turn.calls]
-    strings = list(_strings([trace.id, parts, calls, [(turn.content, turn.thought) for turn in trace.turns]]))
-    text = "\n".join(string for string, _ in strings)
+    strings: list[str] = []
+    secrets: list[Any] = []
+    _collect([trace.id, parts, calls, [(turn.content, turn.thought) for turn in trace.turns]], strings, secrets)
+    text = "\n".join(strings)
     if not text.isascii() and _HALF_PAIR.search(text):
         draft.trace = _rewritten(trace, lambda each: each.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
         draft.note("broken_character_replaced")
     if not redact:
         return
-    keys = keys_in(text) | {string for string, secret in strings if secret and _SECRET_VALUE.fullmatch(string)}
+    keys = keys_in(text) | _named_keys(secrets)
     if keys:
         pattern = re.compile("|".join(map(re.escape, sorted(keys, key=len, reverse=True))))
         draft.trace = _rewritten(draft.trace, lambda each: pattern.sub(REDACTED, each))

@@ -7,7 +7,8 @@ toolformer:
   k: 4
   m: 4
 trainer:
-  num_train_epochs: 1
+  num_train_epochs: 4  # Few texts keep a call at this model size.
+  per_device_train_batch_size: 2
   learning_rate: 1.0e-3
 eval:
   limit: 300

@@ -7,6 +7,7 @@ from hypothesis import given
 
 from tests import strategies, tiny
 from tests.tiny import WEATHER, calls, trace, user
+from tooltune.data_prep.literals import python_literal
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.readers.sharegpt import TOOLACE_MARK
 from tooltune.data_prep.readers.toolbench import RETRY_MARK
@@ -118,6 +119,13 @@ def test_each_reader_gives_back_what_was_written(write, tmp_path):
         assert not report["steps_dropped"]
 
     check()
+
+
+@strategies.seeded
+@given(strategies.typed(), strategies.text)
+def test_a_python_repr_reads_back(pair, text):
+    value = [*pair, text + "it's True", None, {text: '"None"'}]
+    assert repr(python_literal(repr(value))) == repr(value)
 
 
 def test_no_damaged_record_crashes_or_goes_uncounted(tmp_path):

@@ -101,7 +101,6 @@ def _capped(
     dropout: float,
 ) -> torch.Tensor:
     """Gemma 2's soft cap, which SDPA lacks."""
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
     scores = torch.tanh(query @ key.transpose(2, 3) * (scale / cap)) * cap
     mask = torch.full_like(scores[0, 0], -torch.inf).triu(1) if mask is None else mask
     return torch.dropout((scores + mask).softmax(-1, dtype=torch.float32).to(value.dtype), dropout, True) @ value
@@ -130,8 +129,8 @@ def tree_attention(
             query, key, value, capped, layout.block_mask(sliding_window), scale, enable_gqa=True
         )
         return output.transpose(1, 2), None
-    if query.is_cuda and (repeats := query.shape[1] // key.shape[1]) > 1:
-        # CUDA's masked kernel takes no grouped heads, and would fall back to a slow one.
+    if (repeats := query.shape[1] // key.shape[1]) > 1:
+        # With grouped heads, the CPU kernel leaves threads idle, and CUDA's masked one falls back to a slow path.
         key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
     queries = _split(query, layout.queries, layout.query_sizes)
     keys, values = (_split(each, layout.keys, layout.key_sizes) for each in (key, value))
@@ -142,7 +141,7 @@ def tree_attention(
         if softcap:
             output = _capped(q, k, v, mask, scale, softcap, dropout)
         else:
-            output = scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=True)
+            output = scaled_dot_product_attention(q, k, v, mask, dropout, mask is None, scale=scale)
         output = output.transpose(1, 2)
         outputs.append(output if own == output.shape[1] else output[:, -own:])
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0], None
