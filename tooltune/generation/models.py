@@ -67,7 +67,7 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 def _fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
     name = str(Path(config.name).expanduser())
-    if name.startswith((".", "/")) and not Path(name).is_dir():
+    if config.name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"The model folder {config.name} does not exist. Correct model.name.")
     try:
         return loader.from_pretrained(
