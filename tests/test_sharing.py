@@ -1,5 +1,6 @@
 """Prefix sharing must give the loss and the gradients of training row by row."""
 
+from copy import deepcopy
 from random import Random
 
 import numpy as np
@@ -13,8 +14,9 @@ from tests import tiny
 from tooltune.config import SharingConfig, TargetConfig
 from tooltune.data_prep.synth import sets
 from tooltune.formats.frames import format_for
+from tooltune.generation.local import for_inference
 from tooltune.ranks import Ranks
-from tooltune.training import forward, memory
+from tooltune.training import forward, kernels, memory
 from tooltune.training.attention import Layout
 from tooltune.training.batches import Steps
 from tooltune.training.examples import Encoded, Tokens, join_steps, tokenise
@@ -108,6 +110,26 @@ def test_random_trees_equal_row_by_row(kind, checkpointing, tmp_path, monkeypatc
         assert found[2].tree_loss.share and found[2].tree_loss.chunked
         assert model.is_gradient_checkpointing == checkpointing
         assert_same(found, wanted)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_library_gives_the_same_products(onednn, tmp_path, monkeypatch):
+    if onednn and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(kernels, "_prefers_onednn", lambda: onednn)
+    model, rows = with_lora(tiny.random_model("qwen2")), random_tree(Random(0))
+    wanted = row_by_row(model, rows)
+    assert_same(by_the_trainer(model, [Encoded([row]) for row in rows], tmp_path), wanted)
+
+
+def test_bf16_on_a_cpu_is_close_to_fp32_and_scoring_leaves_its_weights(tmp_path):
+    model, rows = with_lora(tiny.random_model().bfloat16()), random_tree(Random(0))
+    wanted = row_by_row(deepcopy(model).float(), rows)
+    before = deepcopy(model.state_dict())
+    with for_inference(model):
+        assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert_same(by_the_trainer(model, [Encoded([row]) for row in rows], tmp_path), wanted, 0.05)
 
 
 @pytest.mark.parametrize(

@@ -48,12 +48,17 @@ def for_inference(model: Any) -> Iterator[None]:
     weights = {each.weight: each.weight.data for each in linear if not each.weight.requires_grad or not was_training}
     layers = [each for each in model.modules() if type(each) is Lora and each.base_layer.weight in weights]
     layers = [each for each in layers if not each.merged and not any(each.lora_bias.values())]
+    narrow = model.device.type == "cpu" and model.dtype == torch.bfloat16
+    factors = [each for name, each in model.named_parameters() if narrow and ".lora_" in name]
+    weights |= {each: each.data for each in factors}
     try:
         with torch.no_grad():
+            for weight in factors:  # As in training, under autocast. In fp32 these small products would dominate.
+                weight.data = weight.data.to(model.dtype)
             for layer in layers:
                 layer.base_layer.weight.data = layer.base_layer.weight.data.clone()
                 layer.merge()
-            for weight in weights if model.device.type == "cpu" else ():
+            for weight in weights if model.device.type == "cpu" and not narrow else ():
                 weight.data = weight.data.t().contiguous().t()  # Small batches multiply faster in this layout.
         yield
     finally:

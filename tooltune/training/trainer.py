@@ -64,7 +64,8 @@ class TreeTrainer(SFTTrainer):
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         self.tree_loss.chunked &= not self.is_fsdp_enabled  # FSDP gathers the head only inside the model's forward.
-        self._plain_cpu = model.device.type == "cpu" and model.dtype == torch.float32 and not (args.bf16 or args.fp16)
+        products = torch.bfloat16 if args.bf16 else torch.float32
+        self._plain_cpu = model.device.type == "cpu" and model.dtype == products and not args.fp16
         self._fused = kernels.plain_lora_layers(model) if self._plain_cpu else []
 
     def get_train_dataloader(self) -> Steps:
