@@ -70,14 +70,14 @@ def _tokenizer(name: str) -> Any:
     return AutoTokenizer.from_pretrained(name)
 
 
-def _model(device: str) -> Any:
+def _model(device: str, bf16: bool) -> Any:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, Qwen2Config
 
     torch.manual_seed(0)
     if device == "cpu":
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bf16 else torch.float32)
     else:  # Qwen2.5-1.5B's shape with random weights, so nothing is downloaded.
         shape = {"num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2}
         config = Qwen2Config(hidden_size=1536, intermediate_size=8960, tie_word_embeddings=True, **shape)
@@ -124,14 +124,14 @@ def epoch(work: Work, merged: bool, setting: str, arguments: argparse.Namespace)
     from tooltune.training.trainer import TreeTrainer
 
     cuda, sys.stdout = arguments.device == "cuda", sys.stderr
-    model, tokenizer = _model(arguments.device), _tokenizer(arguments.tokenizer)
+    model, tokenizer = _model(arguments.device, arguments.bf16), _tokenizer(arguments.tokenizer)
     with torch.no_grad():  # Pages the weights in.
         model(torch.ones(1, 8, dtype=torch.long, device=model.device))
     with tempfile.TemporaryDirectory() as folder:
         common = {
             "output_dir": folder,
             "use_cpu": not cuda,
-            "bf16": cuda,
+            "bf16": cuda or arguments.bf16,
             "num_train_epochs": 1,
             "save_strategy": "no",
             "disable_tqdm": True,
@@ -192,13 +192,13 @@ def main() -> None:
     )
     parser.add_argument("--xlam-rows", type=int, default=8)
     parser.add_argument("--device", choices=SETTINGS, default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="both sides in bf16, for a CPU with such instructions")
     parser.add_argument("--attention", choices=["sdpa", "flex"], default="sdpa")
     parser.add_argument("--tokenizer", default=MODEL, help="a local folder, on a machine with no Hub")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    report(
-        {"device": arguments.device, **{name: compare(name, arguments) for name in arguments.only}}, arguments.output
-    )
+    setup = {"device": arguments.device} | ({"bf16": True} if arguments.bf16 else {})
+    report(setup | {name: compare(name, arguments) for name in arguments.only}, arguments.output)
 
 
 if __name__ == "__main__":
