@@ -52,6 +52,15 @@ def test_batched_decoding_equals_generate(kind, options):
         assert row.new + [2] * (row.status == "ok") == wanted[0, len(row.prompt) :].tolist()
 
 
+def test_the_whole_benchmark_has_its_test_part_beside_it(cli, model):
+    words = ["eval", f"model.name={model}", "eval.categories=live_parallel", "eval.max_new_tokens=2", "output_dir=e"]
+    out = cli(*words, "eval.split=all").out
+    cli(*words, "eval.limit=null")
+    whole, test = json.loads(Path("e/metrics.json").read_text())["evals"]
+    assert whole["test_part"] == test["categories"] != whole["categories"]
+    assert "all split, 16 items" in out and "test split, 12 items" in out
+
+
 def test_an_evaluation_goes_on_and_is_scored_again_without_the_model(cli, tuned, lessons, monkeypatch):
     words = ["eval", tuned, f"eval.path={lessons}", "output_dir=e"]
     cli(*words)

@@ -86,7 +86,7 @@ class Evaluator:
             "sampled": benchmark.sampled,
             "guided": self._config.guided,
             "shots": self._config.shots,
-            "categories": ranks.once(lambda: _judge(folder, benchmark)),
+            **ranks.once(lambda: _judge(folder, benchmark)),
         }
         run.add_eval(record)
         return record
@@ -119,7 +119,7 @@ def _reopen(folder: Path) -> set[str]:
     return {row["id"] for row in rows}
 
 
-def _judge(folder: Path, benchmark: Benchmark) -> dict[str, Json]:
+def _judge(folder: Path, benchmark: Benchmark) -> Json:
     saved = {row["id"]: row for row in read_journal(folder / "predictions.jsonl")}
     rows = [saved[item.id] for item in benchmark.items]
     verdicts = [benchmark.judge(item, from_row(row)) for item, row in zip(benchmark.items, rows, strict=True)]
@@ -136,4 +136,8 @@ def _judge(folder: Path, benchmark: Benchmark) -> dict[str, Json]:
         log.warning(
             "%d items failed to generate and count as wrong: %s. The first: %s", len(failed), listed, failed[0]["text"]
         )
-    return tally(verdicts)
+    counts = {"categories": tally(verdicts)}
+    if benchmark.split == "all" and benchmark.name != own.NAME:
+        # Settings are chosen on the dev items, so the figure without them stands beside the whole.
+        counts["test_part"] = tally([verdict for verdict in verdicts if bfcl.split_of(verdict.id) == "test"])
+    return counts

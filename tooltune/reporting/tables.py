@@ -93,7 +93,8 @@ def comparable(records: Sequence[Json]) -> dict[str, list[Json]]:
 
 
 def show_scores(records: Sequence[Json]) -> None:
-    for title, group in comparable(records).items():
+    parts = [each | {"split": "test", "categories": each["test_part"]} for each in records if each.get("test_part")]
+    for title, group in comparable([*records, *parts]).items():
         show_table(f"{title}. Percent correct, with 95% intervals.", *score_rows(group))
 
 
