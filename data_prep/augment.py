@@ -12,10 +12,13 @@ from tooltune.similarity import words
 from tooltune.trace import Call, Tool, Trace, Turn
 
 _COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
+_REFUSAL = Turn("assistant", thought="None of the tools does what is asked.")
+_QUERIES_DRAWN = 8
 
 
 def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger) -> Iterator[Draft]:
     pool = list({tool.name: tool for draft in drafts for tool in draft.trace.tools}.values())
+    asked = [draft.trace for draft in drafts if _opens_with_call(draft.trace)]
     for number, draft in enumerate(drafts):
         rng = Random(f"{seed}:{number}")
         unfit = _strangers(draft.trace, pool, options.distractors + 1, rng)
@@ -23,9 +26,16 @@ def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger
         if rng.random() < options.no_call and (declined := _declined(draft.trace, unfit[-1:])):
             ledger.added["no_call"] += 1
             variants.append(Draft(declined, {}))
+        offered = (*draft.trace.tools, *unfit[: options.distractors])
         for variant in variants:
             _vary(variant, unfit[: options.distractors], options, rng)
             yield variant
+        if rng.random() < options.off_topic and (query := _off_topic_query(offered, asked, rng)):
+            ledger.added["off_topic"] += 1
+            # Over the tools as they now stand, so that training shares their tokens with the original.
+            system = [turn for turn in draft.trace.turns[:1] if turn.role == "system"]
+            turns = (*system, Turn("user", query), _REFUSAL)
+            yield Draft(Trace(f"{draft.trace.id}+off_topic", draft.trace.tools, turns), {})
 
 
 def _vary(draft: Draft, distractors: list[Tool], options: Augment, rng: Random) -> None:
@@ -59,15 +69,39 @@ def _strangers(trace: Trace, pool: list[Tool], count: int, rng: Random) -> list[
     return [tool for tool in drawn if not any(_alike(tool, offered) for offered in trace.tools)][:count]
 
 
-def _declined(trace: Trace, spare: list[Tool]) -> Trace | None:
-    first = next(index for index, turn in enumerate(trace.turns) if turn.role == "assistant")
-    if not trace.turns[first].calls or not trace.turns[first].is_target:
-        return None
+def _first_step(trace: Trace) -> int:
+    return next(index for index, turn in enumerate(trace.turns) if turn.role == "assistant")
+
+
+def _opens_with_call(trace: Trace) -> bool:
+    step = trace.turns[_first_step(trace)]
+    return bool(step.calls) and step.is_target
+
+
+def _unfit(tools: Sequence[Tool], trace: Trace) -> list[Tool]:
     called = {call.name for turn in trace.turns for call in turn.calls}
     right = [tool for tool in trace.tools if tool.name in called]
-    tools = [tool for tool in trace.tools if not any(_alike(tool, each) for each in right)] or spare
-    refusal = Turn("assistant", thought="None of the tools does what is asked.")
-    return Trace(f"{trace.id}+no_call", tuple(tools), (*trace.turns[:first], refusal))
+    return [tool for tool in tools if not any(_alike(tool, each) for each in right)]
+
+
+def _declined(trace: Trace, spare: list[Tool]) -> Trace | None:
+    if not _opens_with_call(trace):
+        return None
+    tools = _unfit(trace.tools, trace) or spare
+    return Trace(f"{trace.id}+no_call", tuple(tools), (*trace.turns[: _first_step(trace)], _REFUSAL))
+
+
+def _off_topic_query(tools: Sequence[Tool], asked: Sequence[Trace], rng: Random) -> str | None:
+    """Of a few queries that need other tools, the closest in wording: a plain mismatch teaches little."""
+    drawn = rng.sample(asked, min(len(asked), _QUERIES_DRAWN))
+    queries = [trace.query for trace in drawn if tools and len(_unfit(tools, trace)) == len(tools)]
+    topic = set().union(*map(_topic, tools))
+
+    def closeness(query: str) -> float:
+        said = {word.rstrip("s") for word in words(query)}
+        return len(said & topic) / (1 + len(said))
+
+    return max(queries, key=closeness, default=None)
 
 
 def mask(trace: Trace, rng: Random) -> Trace:

@@ -186,6 +186,32 @@ def test_augmentation_is_seeded_and_keeps_calls_valid(convert):
             )
 
 
+@pytest.mark.parametrize("mask", ["0", "1"])
+def test_off_topic_copies_keep_the_tools_and_borrow_a_query(convert, mask):
+    report = convert("synth:toolbench:60", "--off-topic", "0.5", "--mask", mask, "--distractors", "1")[1]
+    found = {each.id: each for each in read_traces("out.jsonl")[0]}
+    copies = [each for each in found.values() if each.id.endswith("+off_topic")]
+    assert len(found) - 60 == len(copies) == report["added"]["off_topic"] > 15
+    needs = {
+        each.query: {tool.description for tool in each.tools if tool.name == each.turns[1].calls[0].name}
+        for each in sets.traces("toolbench", 60, 0)
+    }
+    for each in copies:
+        assert each.tools == found[each.id.removesuffix("+off_topic")].tools and not each.turns[-1].calls
+        assert not needs[each.query] & {tool.description for tool in each.tools}
+
+
+def test_no_query_is_off_topic_for_the_tool_that_it_needs(convert):
+    asked = [trace([WEATHER], user(f"Weather in {city}"), calls((WEATHER.name, {"city": city}))) for city in "ABC"]
+    rows, report = convert(asked, "--off-topic", "1")
+    assert len(rows) == 3 and not report["added"]
+
+
+def test_the_python_set_has_code_and_literals(convert):
+    rows, report = convert("synth:python:60", "--decontaminate")
+    assert report["kept"] == 60 and all(mark in json.dumps(rows) for mark in ("lambda x:", "x**", '": [', "e-0"))
+
+
 def test_synthetic_traces_are_valid_varied_and_not_from_bfcl(cli, convert):
     cli("synth", "-o", "synth.jsonl", "-n", "1500")
     rows, report = convert("synth.jsonl", "--decontaminate", "--keep-duplicates")

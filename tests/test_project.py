@@ -10,7 +10,8 @@ import pytest
 import yaml
 
 from tooltune.cli import recipes
-from tooltune.config import Config, ToolformerRun, checked
+from tooltune.config import Config, StudyRun, ToolformerRun, checked
+from tooltune.study import plan
 from tooltune.training import options
 
 ROOT = Path(__file__).parents[1]
@@ -18,6 +19,7 @@ COMMANDS = [
     "train",
     "eval",
     "toolformer",
+    "study",
     "recipes",
     "convert",
     "inspect",
@@ -37,7 +39,11 @@ GROUPS = [
 @pytest.mark.parametrize("word", [name for name in recipes.shipped() if "/" not in name] + GROUPS)
 def test_every_recipe_and_config_composes(cli, word):
     command, kind = ("toolformer", ToolformerRun) if word.startswith("toolformer") else ("train", Config)
+    if "=" not in word and "study" in recipes.load(recipes.find(word)):
+        command, kind = "study", StudyRun
     config = checked(kind, yaml.safe_load(cli(command, word, "--cfg", "job").out))
+    if command == "study":
+        assert plan.findings(config, [label for arm in plan.arms(config) for label in arm.scorings])
     assert options.sft_config(config).learning_rate > 0 and options.lora_config(config).r > 0
     assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "json", "smollm2-135m")
 

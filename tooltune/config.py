@@ -49,9 +49,11 @@ class Augment:
     no_call: float = 0.0
     distractors: int = 0
     shuffle_tools: bool = False
+    off_topic: float = 0.0
 
     def __post_init__(self) -> None:
-        _check(0 <= self.mask <= 1 and 0 <= self.no_call <= 1, "mask and no_call are shares. Give 0 to 1.")
+        shares = (self.mask, self.no_call, self.off_topic)
+        _check(all(0 <= share <= 1 for share in shares), "mask, no_call and off_topic are shares. Give 0 to 1.")
         _check(self.distractors >= 0, "distractors is a count. Give 0 or more.")
 
 
@@ -227,6 +229,20 @@ class Config:
 @dataclass
 class ToolformerRun(Config):
     toolformer: ToolformerConfig = field(default_factory=ToolformerConfig)
+
+
+@dataclass
+class StudyConfig:
+    """Arms and scorings map names to the settings that differ. `tooltune.study.plan` checks them."""
+
+    arms: dict[str, Any] = field(default_factory=dict)
+    scorings: dict[str, Any] = field(default_factory=dict)
+    findings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class StudyRun(Config):
+    study: StudyConfig = field(default_factory=StudyConfig)
 
 
 C = TypeVar("C", bound=Config)

@@ -39,8 +39,8 @@ def exchange(tools: Sequence[Tool], query: str, calls: Sequence[Call], rng: Rand
     return Trace("", tuple(rng.sample(tools, len(tools))), (Turn("user", query), reply))
 
 
-def one_call(rng: Random, distractors: int = 0) -> Trace:
-    variant = _variant(rng)
+def one_call(rng: Random, distractors: int = 0, among: Sequence[Entry] = ()) -> Trace:
+    variant = Variant(rng.choice(among or entries()), rng)
     values = variant.values()
     tools = [variant.tool, *_others(rng, [variant.entry], distractors)]
     return exchange(tools, sentence(variant.request(values), rng), [variant.call(values)], rng)
@@ -48,6 +48,18 @@ def one_call(rng: Random, distractors: int = 0) -> Trace:
 
 def choice(rng: Random) -> Trace:
     return one_call(rng, rng.choice([1, 1, 2, 3]))
+
+
+def _taking(*kinds: str) -> list[Entry]:
+    return [entry for entry in entries() if any(each.kind.partition(":")[0] in kinds for each in entry.parameters)]
+
+
+def python_code(rng: Random) -> Trace:
+    return one_call(rng, among=_taking("expr", "lambda", "predicate"))
+
+
+def python_literal(rng: Random) -> Trace:
+    return one_call(rng, among=_taking("sci", "pair", "list", "object"))
 
 
 def _joined(requests: Sequence[str], rng: Random) -> str:

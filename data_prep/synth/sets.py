@@ -23,6 +23,7 @@ SETS: dict[str, dict[scenes.Scene, int]] = {
         source_call: 8,
     },
     "toolbench": {scenes.one_call: 84, scenes.choice: 12, scenes.chain: 4},
+    "python": {scenes.python_code: 1, scenes.python_literal: 1},
     "calculator": {calculation: 1},
 }
 

@@ -37,7 +37,9 @@ def _options(arguments: argparse.Namespace, **more: Any) -> DataConfig:
         arguments.drop_error_results,
         arguments.drop_ungrounded_numbers,
     )
-    augment = Augment(arguments.mask, arguments.no_call, arguments.distractors, arguments.shuffle_tools)
+    augment = Augment(
+        arguments.mask, arguments.no_call, arguments.distractors, arguments.shuffle_tools, arguments.off_topic
+    )
     return DataConfig(
         limit=arguments.limit,
         keep_retries=arguments.keep_retries,

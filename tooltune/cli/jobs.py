@@ -1,4 +1,4 @@
-"""`train`, `eval` and `toolformer`: one job, or a sweep of them."""
+"""`train`, `eval`, `toolformer` and `study`: one job, or a sweep of them."""
 
 import argparse
 import gc
@@ -15,7 +15,7 @@ from tooltune import ranks as launch
 from tooltune.cli import recipes, sweeps
 from tooltune.cli.compose import key_of, overrides_for, run_hydra
 from tooltune.cli.main import set_up_logging
-from tooltune.config import Config, ToolformerRun, checked, flatten
+from tooltune.config import Config, StudyRun, ToolformerRun, checked, flatten
 from tooltune.data_prep.sources import resolve
 from tooltune.errors import RunError, Stopped, UsageError, first_line
 from tooltune.runs import Run, fresh_folder, refuse_used
@@ -33,7 +33,7 @@ class Task:
 
     @property
     def kind(self) -> type[Config]:
-        return ToolformerRun if self.command == "toolformer" else Config
+        return {"toolformer": ToolformerRun, "study": StudyRun}.get(self.command, Config)
 
     def single(self, settings: Any) -> Run | None:
         config: Any = checked(self.kind, settings)
@@ -45,6 +45,11 @@ class Task:
             from tooltune.toolformer.command import toolformer
 
             return toolformer(config)
+        if self.command == "study":
+            from tooltune.study.command import study
+
+            study(config)
+            return None
         sources = launch.current().once(lambda: resolve(config.data.path))  # Before the slow imports.
         from tooltune.training.command import train
 
@@ -93,8 +98,10 @@ def run(arguments: argparse.Namespace) -> None:
     recipe: dict[str, Any] = {"model": "smollm2-135m-base"} if arguments.command == "toolformer" else {}
     if first and arguments.command != "eval":
         recipe = recipes.load(recipes.find(first))
-    elif (resumed := _value(words, "resume")) and arguments.command != "eval":
+    elif (resumed := _value(words, "resume")) and arguments.command in ("train", "toolformer"):
         recipe = Run.open(resumed).settings()
+    if "study" in recipe and arguments.command != "study":
+        raise UsageError(f"{first} is a study. Run it with `tooltune study {first}`.")
     overrides = overrides_for(words, recipe)
     task = Task(arguments.command, first, frozenset(map(key_of, words)))
     sweeping = arguments.multirun or "MULTIRUN" in (flatten(recipe).get("hydra.mode"), _value(words, "hydra.mode"))

@@ -54,6 +54,16 @@ def _add_recipe_commands(commands: Any) -> None:
         )
         command.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
         command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the composed config and exit")
+    command = _command(
+        commands,
+        "study",
+        "jobs:run",
+        "train and score several arms on the same items, and test claims about them",
+        usage="tooltune study RECIPE [key=value ...]",
+        epilog="It takes the keys of `train`. Repeat the command with the same output_dir to go on after a stop.",
+    )
+    command.add_argument("--cfg", choices=["job"], help="print the composed config and exit")
+    command.set_defaults(multirun=False)
     command = _command(commands, "recipes", "recipes:show", "list the recipes, or print one")
     command.add_argument("name", nargs="?")
 
@@ -78,6 +88,7 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add("--bfcl-dir", metavar="DIR", help="BFCL's data, for a machine with no package index")
     add("--mask", type=float, default=0.0, metavar="SHARE", help="give this share of traces random tool names")
     add("--no-call", type=float, default=0.0, metavar="SHARE", help="add no-call copies of this share of traces")
+    add("--off-topic", type=float, default=0.0, metavar="SHARE", help="add no-call copies with another trace's query")
     add("--distractors", type=int, default=0, metavar="N", help="add N tools from other traces")
     add("--shuffle-tools", action="store_true")
 
@@ -102,7 +113,8 @@ def _add_data_commands(commands: Any) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl")
     add("-n", "--count", type=_count, default=1000, help="number of traces (default: 1000)")
     add("--seed", type=int, default=0)
-    add("--set", choices=["traces", "toolbench", "calculator"], default="traces", help="toolbench writes step rows")
+    sets = ["traces", "toolbench", "python", "calculator"]
+    add("--set", choices=sets, default="traces", help="toolbench writes step rows")
 
 
 def _add_result_commands(commands: Any) -> None:

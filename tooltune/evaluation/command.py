@@ -61,7 +61,7 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
         html.write([run], run.path / "report.html")
         tables.show_scores(records)
         print(f"Predictions and report: {run.path}")
-    return Run(run.path, run.metrics | {"score": mean_score(records[0]["categories"])})
+    return Run(run.path, run.metrics | {"score": mean_score(records[0]["categories"]), "scored": records})
 
 
 def _subject(config: Config, source: str | None, chosen: Collection[str]) -> Subject:

@@ -1,0 +1,1 @@
+"""Comparisons of several training and decoding choices on the same items."""
