@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
@@ -15,8 +16,11 @@ from safetensors.torch import save_file
 
 from tests import standins, tiny
 from tests.tiny import WEATHER, calls, trace, user
-from tooltune.generation import models
+from tooltune.config import TargetConfig
+from tooltune.formats.frames import format_for
+from tooltune.generation import cpu, models
 from tooltune.generation.decoding import Row, decode
+from tooltune.generation.local import LocalGenerator
 from tooltune.generation.request import Request, Shots
 
 KEY = "secret-key-0123456789"
@@ -26,19 +30,23 @@ KEY = "secret-key-0123456789"
     ("kind", "options"),
     [
         ("llama", {}),
+        ("qwen3", {"folded": True}),
         ("mistral", {"sliding_window": 8}),
         ("gpt2", {}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
 def test_batched_decoding_equals_generate(kind, options):
+    folded = options.pop("folded", False)
     model, rng = tiny.random_model(kind, **options).eval(), Random(0)
     prefix = rng.choices(range(3, 64), k=9)
     rows = [
         Row(prefix + rng.choices(range(3, 64), k=rng.randint(0, 90)), limit=rng.choice([2, 3, 3, 5, 5, 5, 130]))
         for _ in range(20)
     ]
-    assert sum(bool(row.status) for row in decode(model, rows, [2], batch_size=12)) == len(rows)
+    with cpu.folded_attention(model) if folded else nullcontext():
+        assert folded == ("folded" in model.config._attn_implementation)
+        assert sum(bool(row.status) for row in decode(model, rows, [2], batch_size=12)) == len(rows)
     for row in rows:
         ids = torch.tensor([row.prompt])
         wanted = model.generate(
@@ -50,6 +58,22 @@ def test_batched_decoding_equals_generate(kind, options):
             pad_token_id=2,
         )
         assert row.new + [2] * (row.status == "ok") == wanted[0, len(row.prompt) :].tolist()
+
+
+def test_a_base_model_is_stopped_where_it_starts_the_next_turn():
+    class Scripted(LocalGenerator):
+        def row(self, request):
+            row = super().row(request)
+            row.choose = lambda *_: script[len(row.new)]
+            return row
+
+    tokenizer = tiny.tokenizer(None)
+    loaded = models.Loaded(
+        tiny.random_model(vocabulary=len(tokenizer)), tokenizer, format_for(tokenizer, TargetConfig())
+    )
+    script = loaded.encode('[{"name": "weather", "arguments": {"city": "Oslo"}}]' + "\n### User\nAnd in Bergen?" * 20)
+    ((_, reply),) = Scripted(loaded, len(script)).replies([Request((WEATHER,), (user("Weather in Oslo?"),))])
+    assert (reply.status, [call.arguments for call in reply.calls]) == ("ok", [{"city": "Oslo"}])
 
 
 def test_the_whole_benchmark_has_its_test_part_beside_it(cli, model):

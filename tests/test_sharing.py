@@ -14,9 +14,10 @@ from tests import tiny
 from tooltune.config import SharingConfig, TargetConfig
 from tooltune.data_prep.synth import sets
 from tooltune.formats.frames import format_for
+from tooltune.generation import cpu
 from tooltune.generation.local import for_inference
 from tooltune.ranks import Ranks
-from tooltune.training import forward, kernels, memory
+from tooltune.training import forward, memory
 from tooltune.training.attention import Layout
 from tooltune.training.batches import Steps
 from tooltune.training.examples import Encoded, Tokens, join_steps, tokenise
@@ -116,10 +117,15 @@ def test_random_trees_equal_row_by_row(kind, checkpointing, tmp_path, monkeypatc
 def test_either_library_gives_the_same_products(onednn, tmp_path, monkeypatch):
     if onednn and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(kernels, "_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda _: onednn)
     model, rows = with_lora(tiny.random_model("qwen2")), random_tree(Random(0))
     wanted = row_by_row(model, rows)
     assert_same(by_the_trainer(model, [Encoded([row]) for row in rows], tmp_path), wanted)
+    ids = torch.arange(9)[None]
+    logits = model(ids).logits
+    with for_inference(model), torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
+    assert torch.equal(model(ids).logits, logits)
 
 
 def test_bf16_on_a_cpu_is_close_to_fp32_and_scoring_leaves_its_weights(tmp_path):

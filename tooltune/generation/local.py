@@ -1,7 +1,7 @@
 """Replies from a model in this process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from jinja2 import TemplateError
 
 from tooltune.errors import UsageError
-from tooltune.generation.decoding import Row, decode
+from tooltune.formats.template import PLAIN_TEMPLATE
+from tooltune.generation import cpu
+from tooltune.generation.decoding import Row, decode, only_full_attention
 from tooltune.generation.guided import Chooser
 from tooltune.generation.models import Loaded, context_length
 from tooltune.generation.request import Request
@@ -17,6 +19,8 @@ from tooltune.trace import Reply
 
 # A reply that can no longer parse is ended here, with enough of it kept to show what went wrong.
 _HOPELESS_TOKENS = 32
+# An untrained base model does not write its end token. It goes on to the next turn of the plain template.
+_NEXT_TURN = "\n### "
 
 
 def sampler(temperature: float, top_p: float = 1.0, seed: int | None = None) -> Chooser:
@@ -44,23 +48,19 @@ def for_inference(model: Any) -> Iterator[None]:
 
     was_training = model.training
     model.eval()
-    linear = [each for each in model.modules() if type(each) is torch.nn.Linear and each.weight.dtype == torch.float32]
-    weights = {each.weight: each.weight.data for each in linear if not each.weight.requires_grad or not was_training}
+    linear = [each for each in model.modules() if type(each) is torch.nn.Linear]
+    linear = [each for each in linear if each.weight.dtype == model.dtype]
+    linear = [each for each in linear if not each.weight.requires_grad or not was_training]
+    weights = {each.weight: each.weight.data for each in linear if model.dtype == torch.float32}
     layers = [each for each in model.modules() if type(each) is Lora and each.base_layer.weight in weights]
     layers = [each for each in layers if not each.merged and not any(each.lora_bias.values())]
-    narrow = model.device.type == "cpu" and model.dtype == torch.bfloat16
-    factors = [each for name, each in model.named_parameters() if narrow and ".lora_" in name]
-    weights |= {each: each.data for each in factors}
     try:
         with torch.no_grad():
-            for weight in factors:  # As in training, under autocast. In fp32 these small products would dominate.
-                weight.data = weight.data.to(model.dtype)
             for layer in layers:
                 layer.base_layer.weight.data = layer.base_layer.weight.data.clone()
                 layer.merge()
-            for weight in weights if model.device.type == "cpu" and not narrow else ():
-                weight.data = weight.data.t().contiguous().t()  # Small batches multiply faster in this layout.
-        yield
+        with _tuned_for_cpu(model, linear) if model.device.type == "cpu" else nullcontext():
+            yield
     finally:
         for weight, data in weights.items():
             weight.data = data
@@ -69,9 +69,31 @@ def for_inference(model: Any) -> Iterator[None]:
         model.train(was_training)
 
 
+@contextmanager
+def _tuned_for_cpu(model: Any, linear: list[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+
+        def swap(weight: torch.Tensor, data: torch.Tensor) -> None:
+            stack.callback(setattr, weight, "data", weight.data)
+            weight.data = data
+
+        if cpu.prefers_onednn(model.dtype):
+            stack.enter_context(cpu.replaced({layer: cpu.packed(layer) for layer in linear}))
+        elif model.dtype == torch.float32:
+            for layer in linear:  # Small batches multiply faster in this layout.
+                swap(layer.weight, layer.weight.data.t().contiguous().t())
+        if model.dtype == torch.bfloat16:
+            for weight in (each for name, each in model.named_parameters() if ".lora_" in name):
+                swap(weight, weight.data.bfloat16())  # As in training, under autocast.
+            if only_full_attention(model.config):
+                stack.enter_context(cpu.folded_attention(model))
+        yield
+
+
 class LocalGenerator:
     def __init__(self, loaded: Loaded, max_new_tokens: int = 512, batch_size: int = 32) -> None:
         self.loaded, self._limit, self._batch_size = loaded, max_new_tokens, batch_size
+        self._plain = loaded.fmt.frame.template == PLAIN_TEMPLATE
 
     def row(self, request: Request, limit: int | None = None, sample: Chooser | None = None) -> Row:
         loaded = self.loaded
@@ -90,8 +112,14 @@ class LocalGenerator:
     def reply(self, row: Row) -> Reply:
         if row.status == "failed":
             return Reply(row.error, None, status="failed")
-        reply = self.loaded.fmt.parse(self.loaded.decode(row.new))
+        text = self.loaded.decode(row.new)
+        reply = self.loaded.fmt.parse(text.partition(_NEXT_TURN)[0] if self._plain else text)
         return reply if row.status == "ok" else replace(reply, status="cut_off")
+
+    def _enough(self, new: list[int]) -> bool:
+        if self._plain and _NEXT_TURN in self.loaded.decode(new[-len(_NEXT_TURN) :]):
+            return True
+        return len(new) == _HOPELESS_TOKENS and self.loaded.fmt.hopeless(self.loaded.decode(new))
 
     def run(self, rows: Sequence[Row]) -> Iterator[Row]:
         return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
@@ -104,7 +132,7 @@ class LocalGenerator:
             except UsageError as error:
                 yield index, Reply(str(error), None, status="failed")
                 continue
-            row.enough = lambda new: len(new) == _HOPELESS_TOKENS and self.loaded.fmt.hopeless(self.loaded.decode(new))
+            row.enough = self._enough
             places[row] = index
         for row in self.run(list(places)):
             if row.status:

@@ -1,30 +1,14 @@
 """Savings in time and memory for LoRA training on a CPU. The results stay the same."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as Lora
 
-
-@cache
-def _prefers_onednn() -> bool:
-    """torch gives fp32 to MKL, which leaves AVX-512 unused on AMD's processors and takes twice oneDNN's time.
-
-    Chosen by name and not by a timing, so that a run repeats exactly.
-    """
-    cpu = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
-    suits = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
-    return suits and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`torch.nn.functional.linear`, for use where no gradient is recorded."""
-    if x.dtype == weight.dtype == torch.float32 and x.is_cpu and _prefers_onednn():
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return torch.nn.functional.linear(x, weight, bias)
+from tooltune.generation.cpu import linear, replaced
 
 
 class _LoraProduct(torch.autograd.Function):
@@ -40,10 +24,10 @@ class _LoraProduct(torch.autograd.Function):
         b: torch.Tensor,
         scale: float,
     ) -> torch.Tensor:
-        low = _linear(x, a).mul_(scale).view(-1, len(a))
+        low = linear(x, a).mul_(scale).view(-1, len(a))
         ctx.save_for_backward(x, weight, a, b, low)
         ctx.scale = scale
-        output = _linear(x, weight, bias)
+        output = linear(x, weight, bias)
         output.view(-1, len(weight)).addmm_(low, b.t())
         return output
 
@@ -51,8 +35,8 @@ class _LoraProduct(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         x, weight, a, b, low = ctx.saved_tensors
         grad = grad.reshape(-1, grad.shape[-1])
-        grad_low = _linear(grad, b.t()).mul_(ctx.scale)
-        grad_x = _linear(grad, weight.t()).addmm_(grad_low, a).view(x.shape) if ctx.needs_input_grad[0] else None
+        grad_low = linear(grad, b.t()).mul_(ctx.scale)
+        grad_x = linear(grad, weight.t()).addmm_(grad_low, a).view(x.shape) if ctx.needs_input_grad[0] else None
         return grad_x, None, None, grad_low.t() @ x.reshape(-1, x.shape[-1]), (low.t() @ grad).t(), None
 
 
@@ -78,15 +62,8 @@ def plain_lora_layers(model: Any) -> list[Any]:
     return [layer for layer in model.modules() if _is_plain(layer)]
 
 
-@contextmanager
-def fused_lora(layers: list[Any]) -> Iterator[None]:
-    for layer in layers:
-        layer.forward = partial(_fused, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+def fused_lora(layers: list[Any]) -> AbstractContextManager[None]:
+    return replaced({layer: partial(_fused, layer) for layer in layers})
 
 
 def _pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
