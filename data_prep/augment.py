@@ -2,6 +2,7 @@
 
 import re
 import string
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
@@ -18,7 +19,10 @@ _QUERIES_DRAWN = 8
 
 def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger) -> Iterator[Draft]:
     pool = list({tool.name: tool for draft in drafts for tool in draft.trace.tools}.values())
-    asked = [draft.trace for draft in drafts if _opens_with_call(draft.trace)]
+    # By source, or a query's style would give away that it does not belong to the tools.
+    asked: dict[int, list[Trace]] = defaultdict(list)
+    for draft in filter(lambda draft: _opens_with_call(draft.trace), drafts):
+        asked[draft.source].append(draft.trace)
     for number, draft in enumerate(drafts):
         rng = Random(f"{seed}:{number}")
         unfit = _strangers(draft.trace, pool, options.distractors + 1, rng)
@@ -30,7 +34,7 @@ def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger
         for variant in variants:
             _vary(variant, unfit[: options.distractors], options, rng)
             yield variant
-        if rng.random() < options.off_topic and (query := _off_topic_query(offered, asked, rng)):
+        if rng.random() < options.off_topic and (query := _off_topic_query(offered, asked[draft.source], rng)):
             ledger.added["off_topic"] += 1
             # Over the tools as they now stand, so that training shares their tokens with the original.
             system = [turn for turn in draft.trace.turns[:1] if turn.role == "system"]

@@ -54,6 +54,7 @@ class Draft:
 
     trace: Trace
     records: dict[int, Record]
+    source: int = 0
 
     def note(self, repair: str) -> None:
         for record in self.records.values():

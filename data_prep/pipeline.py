@@ -50,7 +50,10 @@ def _mixed(
             if not copies:
                 ledger.refuse_all(draft, Dropped("down_weighted"))
                 continue
-            extra = [Draft(replace(draft.trace, id=f"{draft.trace.id}+{copy}"), {}) for copy in range(1, copies)]
+            draft.source = number
+            extra = [
+                Draft(replace(draft.trace, id=f"{draft.trace.id}+{copy}"), {}, number) for copy in range(1, copies)
+            ]
             ledger.added.update(["weighted_copy"] * len(extra))
             yield from (draft, *extra)
 

@@ -201,10 +201,11 @@ def test_off_topic_copies_keep_the_tools_and_borrow_a_query(convert, mask):
         assert not needs[each.query] & {tool.description for tool in each.tools}
 
 
-def test_no_query_is_off_topic_for_the_tool_that_it_needs(convert):
+def test_an_off_topic_query_needs_another_tool_of_the_same_source(convert):
     asked = [trace([WEATHER], user(f"Weather in {city}"), calls((WEATHER.name, {"city": city}))) for city in "ABC"]
-    rows, report = convert(asked, "--off-topic", "1")
-    assert len(rows) == 3 and not report["added"]
+    other = tiny.write("other.jsonl", [trace([tiny.NOTE], user("Note this"), calls(("save_note", {"text": "x"})))])
+    rows, report = convert(asked, other, "--off-topic", "1")
+    assert len(rows) == 4 and not report["added"]
 
 
 def test_the_python_set_has_code_and_literals(convert):

@@ -22,6 +22,13 @@ SETS: dict[str, dict[scenes.Scene, int]] = {
         scenes.chain: 4,
         source_call: 8,
     },
+    "decisions": {
+        scenes.one_call: 24,
+        scenes.choice: 10,
+        scenes.parallel: 34,
+        scenes.several_tools: 20,
+        scenes.no_fit: 12,
+    },
     "toolbench": {scenes.one_call: 84, scenes.choice: 12, scenes.chain: 4},
     "python": {scenes.python_code: 1, scenes.python_literal: 1},
     "calculator": {calculation: 1},

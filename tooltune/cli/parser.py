@@ -113,7 +113,7 @@ def _add_data_commands(commands: Any) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl")
     add("-n", "--count", type=_count, default=1000, help="number of traces (default: 1000)")
     add("--seed", type=int, default=0)
-    sets = ["traces", "toolbench", "python", "calculator"]
+    sets = ["traces", "decisions", "toolbench", "python", "calculator"]
     add("--set", choices=sets, default="traces", help="toolbench writes step rows")
 
 

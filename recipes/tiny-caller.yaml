@@ -1,0 +1,19 @@
+# The best small tool caller found so far, from real and synthetic traces, on two CPU cores.
+model: smollm2-360m
+data:
+  path:
+    - synth:decisions:1000
+    - {path: data/xlam/xlam.jsonl, limit: 640, license: CC-BY-4.0}
+    - {path: data/seal-tools, limit: 260, license: Apache-2.0}
+  augment:
+    off_topic: 0.3
+lora: {r: 32, lora_alpha: 32}
+trainer:
+  num_train_epochs: 1
+  learning_rate: 1.0e-3
+  lr_scheduler_type: linear
+  per_device_train_batch_size: 8
+  max_length: 640
+  logging_steps: 10
+  save_steps: 25
+eval: none  # One epoch leaves nothing to choose.
