@@ -2,15 +2,16 @@
 model: smollm2-360m
 data:
   path:
-    - synth:decisions:1000
-    - {path: data/xlam/xlam.jsonl, limit: 640, license: CC-BY-4.0}
-    - {path: data/seal-tools, limit: 260, license: Apache-2.0}
+    - synth:decisions:740
+    - synth:toolbench:160
+    - {path: data/xlam/xlam.jsonl, limit: 600, license: CC-BY-4.0}
+    - {path: data/seal-tools, limit: 220, license: Apache-2.0}
   augment:
     off_topic: 0.3
-lora: {r: 32, lora_alpha: 32}
+lora: {r: 64, lora_alpha: 96}
 trainer:
   num_train_epochs: 1
-  learning_rate: 1.0e-3
+  learning_rate: 7.0e-4
   lr_scheduler_type: linear
   per_device_train_batch_size: 8
   max_length: 640
