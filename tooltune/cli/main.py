@@ -25,8 +25,6 @@ def set_up_logging() -> None:
     if not os.environ.get("TOOLTUNE_DEBUG"):
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
         os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        # On some CPUs it warns of an optional kernel whenever PEFT imports it, even with nothing quantised.
-        logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", category=FutureWarning)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -20,7 +20,7 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
     Chosen by name and not by a timing, so that a run repeats exactly.
     """
     cpu = torch.cpu.get_capabilities()
-    needed = {torch.float32: "avx512_f", torch.bfloat16: "avx512_bf16"}.get(dtype)
+    needed = {torch.float32: "avx512_f", torch.bfloat16: "avx512_bf16"}.get(dtype, "")
     built = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
     return built and "AMD" in cpu.get("cpu_name", "") and cpu.get(needed, False)
 

@@ -1,9 +1,13 @@
 """Loads tokenizers and models, on the device and in the precision that suit the machine."""
 
+import logging
 import os
+import sys
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +113,23 @@ def load_format(subject: Subject) -> tuple[Any, Format]:
     return tokenizer, fmt
 
 
+def import_bitsandbytes_offline() -> None:
+    """PEFT imports it if it is installed. On some CPUs, that import asks the Hub for a kernel that is not used here."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels:
+            modules["kernels"] = kernels
+
+
 def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
+    import_bitsandbytes_offline()
     dtype = pick_dtype(config, device)
     options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
     if getattr(load_config(config).get_text_config(), "attn_logit_softcapping", None):
@@ -125,6 +145,10 @@ def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
             bnb_4bit_quant_storage=dtype if device.type == "cuda" else torch.uint8,  # FSDP shards only floats.
         )
     model = _fetch(AutoModelForCausalLM, config, **options)
+    for layer in model.modules():
+        # On such a CPU, one pass in eval mode would repack 4-bit weights into a form that cannot be trained or merged.
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     if len(tokenizer) > (known := model.get_input_embeddings().num_embeddings):
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
         for layer in (model.get_input_embeddings(), model.get_output_embeddings()):

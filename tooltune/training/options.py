@@ -11,7 +11,7 @@ from trl import SFTConfig
 
 from tooltune.config import Config
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
-from tooltune.generation.models import load_config, pick_device, pick_dtype
+from tooltune.generation.models import import_bitsandbytes_offline, load_config, pick_device, pick_dtype
 from tooltune.training import memory
 
 _REFUSED = {
@@ -111,6 +111,7 @@ def lora_config(config: Config) -> LoraConfig:
 
 def check_fit(config: Config) -> None:
     """Builds the model without weights, to see that LoRA finds its modules and that the weights fit in memory."""
+    import_bitsandbytes_offline()
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(
             load_config(config.model), trust_remote_code=config.model.trust_remote_code
