@@ -12,9 +12,12 @@ lora: {r: 64, lora_alpha: 96}
 trainer:
   num_train_epochs: 1
   learning_rate: 7.0e-4
-  lr_scheduler_type: linear
+  max_steps: 225  # Of 275 in an epoch.
+  warmup_steps: 14
+  lr_scheduler_type: polynomial
+  lr_scheduler_kwargs: {lr_end: 1.341e-4}
   per_device_train_batch_size: 8
   max_length: 640
   logging_steps: 10
   save_steps: 25
-eval: none  # One epoch leaves nothing to choose.
+eval: none  # There is no later epoch to choose from.
