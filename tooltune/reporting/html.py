@@ -13,7 +13,7 @@ from tooltune.reporting import tables
 from tooltune.reporting.charts import COLOURS, line_chart
 from tooltune.runs import Run
 from tooltune.scoring.items import ERROR_KINDS
-from tooltune.scoring.stats import averages, mean_score, paired_difference
+from tooltune.scoring.stats import averages, error_counts, mean_score, paired_difference
 from tooltune.trace import Json
 
 # With more columns than this, each is compared with the first only.
@@ -31,7 +31,7 @@ class Column:
 
     @property
     def errors(self) -> Counter[str]:
-        return sum((Counter(counts["errors"]) for counts in self.record["categories"].values()), Counter())
+        return error_counts(self.record["categories"])
 
 
 def _names(runs: Sequence[Run]) -> list[str]:

@@ -26,6 +26,10 @@ def tally(verdicts: Sequence[Verdict]) -> dict[str, Json]:
     return categories
 
 
+def error_counts(categories: Mapping[str, Json]) -> Counter[str]:
+    return sum((Counter(counts["errors"]) for counts in categories.values()), Counter())
+
+
 def mean_score(categories: Mapping[str, Json], column: str = "strict") -> float:
     return fmean(counts[column] / counts["total"] for counts in categories.values())
 

@@ -15,7 +15,7 @@ from tooltune.files import read_journal, write_json
 from tooltune.reporting import html, tables
 from tooltune.runs import FORMAT_VERSION, Run, fresh_folder, read_versioned, refuse_used
 from tooltune.scoring import bfcl
-from tooltune.scoring.stats import mean_score
+from tooltune.scoring.stats import error_counts, mean_score
 from tooltune.study import plan, verdicts
 from tooltune.trace import Json
 from tooltune.training import options
@@ -95,8 +95,8 @@ def _train(config: Config, path: Path, ranks: launch.Ranks) -> None:
     train(config, ranks.once(lambda: resolve(config.data.path)))
 
 
-def _counted(counts: dict[str, int], most: int = 3) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in Counter(counts).most_common(most))
+def _counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in Counter(counts).most_common(3))
 
 
 def _show_scores(records: dict[str, Json]) -> None:
@@ -104,8 +104,7 @@ def _show_scores(records: dict[str, Json]) -> None:
     for label, record in records.items():
         categories = record["categories"]
         cells = [tables.interval(counts["strict"], counts["total"]) for counts in categories.values()]
-        errors = sum((Counter(counts["errors"]) for counts in categories.values()), Counter[str]())
-        rows.append([label, *cells, f"{100 * mean_score(categories):.1f}", _counted(errors)])
+        rows.append([label, *cells, f"{100 * mean_score(categories):.1f}", _counted(error_counts(categories))])
     title = f"{tables.describe(first | {'guided': 'off', 'shots': 0})}. Percent correct, strict, with 95% intervals."
     tables.show_table(title, ["arm", *first["categories"], "mean", "commonest errors"], rows)
 
