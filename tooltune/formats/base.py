@@ -58,6 +58,12 @@ class Format(ABC):
     def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: Callable[[str], int | None]) -> str:
         """A Lark grammar for llguidance. `token_id` gives the id of a marker that is a control token."""
 
+    @property
+    def stop_texts(self) -> tuple[str, ...]:
+        """Texts that end a reply as the end token does. They are no part of it."""
+        # An untrained base model does not write its end token. It goes on to the next turn of the plain template.
+        return ("\n### ",) if self.frame.template == PLAIN_TEMPLATE else ()
+
     def hopeless(self, text: str) -> bool:
         """Whether no ending could make this start of a reply parse."""
         return False
