@@ -12,7 +12,7 @@ from tooltune.agent.calculator import add, multiply
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.synth.calculator import expression, solve
 from tooltune.generation import models
-from tooltune.generation.adapters import Subject
+from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.decoding import Row, decode
 from tooltune.scoring.stats import wilson
 
@@ -44,7 +44,7 @@ def through_agent(agent: Any, expressions: list[str]) -> dict[str, Any]:
 
 def without_tools(expressions: list[str]) -> dict[str, Any]:
     """In the model's own chat template, with room to work the sum out."""
-    loaded = models.load(Subject(ModelConfig(MODEL), TargetConfig()))
+    loaded = models.load(ModelSpec(ModelConfig(MODEL), TargetConfig()))
     chats = [[{"role": "user", "content": f"What is {text}?"}] for text in [*expressions, EXAMPLE]]
     rows = [Row(ids, 128) for ids in loaded.tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids]
     for _ in decode(loaded.model, rows, loaded.stops, 64):

@@ -13,13 +13,14 @@ from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.formats.grammar import Constraint
 from tooltune.generation import adapters, models
-from tooltune.generation.local import LocalGenerator, for_inference
-from tooltune.generation.models import Loaded
+from tooltune.generation.inference import for_inference
+from tooltune.generation.local import LocalGenerator
+from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
 from tooltune.scoring import bfcl
 
 
-def stock(loaded: Loaded, requests: list[Request], limit: int) -> list[str]:
+def stock(loaded: LoadedModel, requests: list[Request], limit: int) -> list[str]:
     texts, tokenizer = [], loaded.tokenizer
     for start in range(0, len(requests), 16):
         prompts = [loaded.fmt.prompt(request.tools, request.turns) for request in requests[start : start + 16]]
@@ -33,12 +34,12 @@ def stock(loaded: Loaded, requests: list[Request], limit: int) -> list[str]:
     return texts
 
 
-def ours(loaded: Loaded, requests: list[Request], limit: int) -> list[str]:
+def ours(loaded: LoadedModel, requests: list[Request], limit: int) -> list[str]:
     with for_inference(loaded.model):
         return [reply.text for _, reply in sorted(LocalGenerator(loaded, limit).replies(requests))]
 
 
-def guidance_cost(loaded: Loaded, requests: list[Request], limit: int) -> float:
+def guidance_cost(loaded: LoadedModel, requests: list[Request], limit: int) -> float:
     """Seconds spent compiling grammars and choosing tokens, over all the other seconds of decoding, prefill apart."""
     generator, spent = LocalGenerator(loaded, limit), [0.0]
 

@@ -10,8 +10,8 @@ import torch
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
 from tooltune.generation import models
-from tooltune.generation.adapters import Subject
-from tooltune.generation.local import for_inference
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.inference import for_inference
 from tooltune.toolformer.annotate import Annotator
 from tooltune.toolformer.texts import SAMPLE, read_texts
 from tooltune.toolformer.tools import load_tools
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     config = ToolformerConfig(k=4, m=4)
-    loaded = models.load(Subject(ModelConfig("HuggingFaceTB/SmolLM2-135M"), TargetConfig()))
+    loaded = models.load(ModelSpec(ModelConfig("HuggingFaceTB/SmolLM2-135M"), TargetConfig()))
     wire, (tool,) = Wire(loaded.tokenizer, config.markers), load_tools(config)
     seconds, count, worst, agreed = dict.fromkeys(("sampling", "filter", "direct_filter"), 0.0), 0, 0.0, 0
     with for_inference(loaded.model):

@@ -68,7 +68,7 @@ def test_a_base_model_is_stopped_where_it_starts_the_next_turn():
             return row
 
     tokenizer = tiny.tokenizer(None)
-    loaded = models.Loaded(
+    loaded = models.LoadedModel(
         tiny.random_model(vocabulary=len(tokenizer)), tokenizer, format_for(tokenizer, TargetConfig())
     )
     script = loaded.encode('[{"name": "weather", "arguments": {"city": "Oslo"}}]' + "\n### User\nAnd in Bergen?" * 20)

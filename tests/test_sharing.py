@@ -15,7 +15,7 @@ from tooltune.config import SharingConfig, TargetConfig
 from tooltune.data_prep.synth import sets
 from tooltune.formats.frames import format_for
 from tooltune.generation import cpu
-from tooltune.generation.local import for_inference
+from tooltune.generation.inference import for_inference
 from tooltune.ranks import Ranks
 from tooltune.training import forward, memory
 from tooltune.training.attention import Layout

@@ -10,7 +10,7 @@ from benchmarks.toolformer_speed import direct_gain, direct_loss
 from tests import tiny
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
 from tooltune.generation import models
-from tooltune.generation.adapters import Subject
+from tooltune.generation.adapters import ModelSpec
 from tooltune.toolformer import annotate, sampling, tools
 from tooltune.toolformer.decoding import Caller
 from tooltune.toolformer.filtering import Filter
@@ -90,7 +90,7 @@ def test_positions_and_samples_equal_plain_forward_passes(net, wire, monkeypatch
 
 @pytest.mark.real_model
 def test_on_the_real_model_a_helpful_call_is_kept_and_an_irrelevant_one_is_not():
-    loaded = models.load(Subject(ModelConfig("HuggingFaceTB/SmolLM2-135M"), TargetConfig()))
+    loaded = models.load(ModelSpec(ModelConfig("HuggingFaceTB/SmolLM2-135M"), TargetConfig()))
     wire, start = Wire(loaded.tokenizer, MARKERS[0]), "A ferry carries 37 cars on each of 14 trips, which makes"
     helpful, irrelevant = (
         Candidate("Calculator", len(wire.encode(start)), text, tools.calculator(text)) for text in ("37 * 14", "9 + 80")

@@ -60,6 +60,7 @@ class Augment:
 @dataclass
 class DataConfig:
     path: Any = field(default_factory=lambda: ["synth:toolbench:300", "synth:traces:300"])
+    tools: str | None = None
     limit: int | None = None
     strict: bool = False
     keep_retries: bool = False
@@ -81,7 +82,7 @@ class TargetConfig:
     trigger: str = "Action:"
 
     def __post_init__(self) -> None:
-        _one_of("target", self.name, "json", "hybrid", "native")
+        _one_of("target", self.name, "json", "hybrid", "hermes", "native")
         one_line = self.trigger.strip() == self.trigger and len(self.trigger.splitlines()) == 1
         _check(one_line, "target.trigger must be one line of text, with no space at either end.")
         _check(not "Thought:".startswith(self.trigger[:8]), "target.trigger must differ from 'Thought:'.")

@@ -17,7 +17,7 @@ from tooltune.data_prep.synth import sets
 from tooltune.errors import UsageError
 from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.formats import ArrayFormat, Frame
-from tooltune.reporting import tables
+from tooltune.reporting import data_tables, tables
 from tooltune.scoring import bfcl
 from tooltune.trace import Json, Trace
 
@@ -90,7 +90,7 @@ def convert(arguments: argparse.Namespace) -> None:
     ledger.require_some()
     counts.warn_of_empty_thoughts(arguments.target)
     print(
-        tables.data_summary(report),
+        data_tables.data_summary(report),
         f"Wrote {output}." + (f" Rejects: {rejects_path}." if rejects_path.exists() else ""),
     )
 
@@ -115,20 +115,20 @@ def inspect(arguments: argparse.Namespace) -> None:
     report["tokens"], shown = _tokenised(traces, arguments)
     if arguments.report:
         write_json(arguments.report, report)
-    tables.show_audit(report)
+    data_tables.show_audit(report)
     for name, text in shown:
         print(f"\n--- {name}")
         tables.console().print(text, soft_wrap=True)
 
 
 def _tokenised(traces: list[Trace], arguments: argparse.Namespace) -> tuple[Json, list[Any]]:
-    from tooltune.generation.adapters import Subject
-    from tooltune.generation.models import load_format
+    from tooltune.generation.adapters import ModelSpec
+    from tooltune.generation.tokenizers import load_format
     from tooltune.training import examples, preview
 
     model = ModelConfig(arguments.model) if arguments.model else ModelConfig()
     try:
-        tokenizer, fmt = load_format(Subject(model, TargetConfig(arguments.target, arguments.trigger)))
+        tokenizer, fmt = load_format(ModelSpec(model, TargetConfig(arguments.target, arguments.trigger)))
     except UsageError as error:
         if arguments.model or arguments.show:
             raise

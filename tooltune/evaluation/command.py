@@ -13,7 +13,7 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator, Opener
 from tooltune.files import digest, file_digest
 from tooltune.generation import adapters
-from tooltune.generation.adapters import Subject
+from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.endpoint import EndpointGenerator
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
@@ -64,9 +64,9 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     return Run(run.path, run.metrics | {"score": mean_score(records[0]["categories"]), "scored": records})
 
 
-def _subject(config: Config, source: str | None, chosen: Collection[str]) -> Subject:
+def _subject(config: Config, source: str | None, chosen: Collection[str]) -> ModelSpec:
     if source is None:
-        return Subject(config.model, config.target)
+        return ModelSpec(config.model, config.target)
     if config.eval.endpoint.url:
         raise UsageError(f"Both {source} and an endpoint were given. Score one of them.")
     subject = adapters.find(source, config.model, config.target)
@@ -83,7 +83,7 @@ def _subject(config: Config, source: str | None, chosen: Collection[str]) -> Sub
     return replace(subject, model=replace(model, bits=config.model.bits) if "model.bits" in chosen else model)
 
 
-def _opener(config: Config, subject: Subject) -> tuple[Opener, bool]:
+def _opener(config: Config, subject: ModelSpec) -> tuple[Opener, bool]:
     endpoint = config.eval.endpoint
     if endpoint.url:
         if config.eval.guided != "off":
@@ -94,13 +94,14 @@ def _opener(config: Config, subject: Subject) -> tuple[Opener, bool]:
         return lambda: nullcontext(generator), False
     from tooltune.evaluation.local import opener
     from tooltune.generation import models
+    from tooltune.generation.tokenizers import load_format
 
     if not subject.card:
-        models.load_format(subject)  # A wrong name is reported before any folder is made.
+        load_format(subject)  # A wrong name is reported before any folder is made.
     return opener(cache(lambda: models.load(subject)), config.eval), models.pick_device().type == "cpu"
 
 
-def _identity(config: Config, subject: Subject) -> Json:
+def _identity(config: Config, subject: ModelSpec) -> Json:
     endpoint, folder = config.eval.endpoint, subject.adapter or Path(subject.model.name)
     identity = {"model": dataclasses.asdict(subject.model), "target": dataclasses.asdict(subject.target)}
     if endpoint.url:

@@ -5,12 +5,15 @@ from contextlib import contextmanager
 
 from tooltune.config import EvalConfig
 from tooltune.evaluation.engine import Opener
-from tooltune.generation.local import LocalGenerator, for_inference
-from tooltune.generation.models import Loaded
+from tooltune.generation.inference import for_inference
+from tooltune.generation.local import LocalGenerator
+from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Generator
 
 
-def opener(load: Callable[[], Loaded], config: EvalConfig, make: Callable[[Loaded], Generator] | None = None) -> Opener:
+def opener(
+    load: Callable[[], LoadedModel], config: EvalConfig, make: Callable[[LoadedModel], Generator] | None = None
+) -> Opener:
     @contextmanager
     def open_model() -> Iterator[Generator]:
         loaded = load()

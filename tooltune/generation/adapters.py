@@ -16,7 +16,7 @@ CARD = "tooltune.json"
 
 
 @dataclass(frozen=True)
-class Subject:
+class ModelSpec:
     """A model to load: a base model, an adapter on it, or a merged export."""
 
     model: ModelConfig
@@ -54,7 +54,7 @@ def _folder(name: str) -> Path:
         ) from error
 
 
-def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = False) -> Subject:
+def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = False) -> ModelSpec:
     """`model` and `target` apply where the folder does not say otherwise."""
     folder = _folder(name)
     card = read_versioned(folder / CARD) if (folder / CARD).exists() else {}
@@ -63,7 +63,7 @@ def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = F
     target = TargetConfig(**card["target"]) if card else target
     if (folder / "adapter_config.json").exists():
         base = card.get("model") or {"name": read_json(folder / "adapter_config.json")["base_model_name_or_path"]}
-        return Subject(replace(model, **base), target, folder, card)
+        return ModelSpec(replace(model, **base), target, folder, card)
     if (folder / "config.json").exists():
-        return Subject(replace(model, name=str(folder), revision=None), target, None, card)
+        return ModelSpec(replace(model, name=str(folder), revision=None), target, None, card)
     raise UsageError(f"{name} holds neither an adapter nor a model. Name a run, an adapter or an export.")

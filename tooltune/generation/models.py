@@ -1,4 +1,4 @@
-"""Loads tokenizers and models, on the device and in the precision that suit the machine."""
+"""Loads models, on the device and in the precision that suit the machine."""
 
 import logging
 import os
@@ -12,20 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tooltune.config import ModelConfig
 from tooltune.errors import UsageError, first_line, require_extra
-from tooltune.formats import make_format
-from tooltune.formats.base import Format, Frame
-from tooltune.formats.frames import format_for
-from tooltune.generation.adapters import Subject
+from tooltune.formats.base import Format
+from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.guided import Guide
+from tooltune.generation.pretrained import fetch, load_config
+from tooltune.generation.tokenizers import load_format
 
 
 @dataclass
-class Loaded:
+class LoadedModel:
     model: Any
     tokenizer: Any
     fmt: Format
@@ -69,50 +68,6 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native_bf16 else torch.float32
 
 
-def _fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
-    name = str(Path(config.name).expanduser())
-    if config.name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise UsageError(f"The model folder {config.name} does not exist. Correct model.name.")
-    try:
-        return loader.from_pretrained(
-            name, revision=config.revision, trust_remote_code=config.trust_remote_code, **options
-        )
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Hub, network and file errors share no type.
-        if "trust_remote_code" in str(error):
-            raise UsageError(
-                f"{name} runs code of its own. If you trust it, pass model.trust_remote_code=true."
-            ) from error
-        raise UsageError(
-            f"The model {name} cannot be loaded ({first_line(error)}). "
-            "Check model.name; a gated model needs `hf auth login`."
-        ) from error
-
-
-def load_config(config: ModelConfig) -> Any:
-    found = _fetch(AutoConfig, config)
-    causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map")
-    if not causal or any(name.endswith("MaskedLM") for name in found.architectures or ()):
-        raise UsageError(f"{config.name} is not a causal language model. Correct model.name.")
-    return found
-
-
-def load_format(subject: Subject) -> tuple[Any, Format]:
-    """The tokenizer and the format. No weights are loaded."""
-    if not subject.card:
-        load_config(subject.model)
-        tokenizer = _fetch(AutoTokenizer, subject.model)
-        return tokenizer, format_for(tokenizer, subject.target)
-    tokenizer = AutoTokenizer.from_pretrained(
-        subject.adapter or subject.model.name, trust_remote_code=subject.model.trust_remote_code
-    )
-    fmt = make_format(subject.target.name, subject.target.trigger, Frame(**subject.card["frame"]))
-    # The saved template, so that an adapter keeps its prompt when tooltune's own changes.
-    fmt.chat_template = tokenizer.chat_template
-    return tokenizer, fmt
-
-
 def import_bitsandbytes_offline() -> None:
     """PEFT imports it if it is installed. On some CPUs, that import asks the Hub for a kernel that is not used here."""
     if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
@@ -144,7 +99,7 @@ def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_quant_storage=dtype if device.type == "cuda" else torch.uint8,  # FSDP shards only floats.
         )
-    model = _fetch(AutoModelForCausalLM, config, **options)
+    model = fetch(AutoModelForCausalLM, config, **options)
     for layer in model.modules():
         # On such a CPU, one pass in eval mode would repack 4-bit weights into a form that cannot be trained or merged.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -178,7 +133,7 @@ def with_adapter(model: Any, folder: Path) -> Any:
     return model
 
 
-def load(subject: Subject, device: torch.device | None = None) -> Loaded:
+def load(subject: ModelSpec, device: torch.device | None = None) -> LoadedModel:
     tokenizer, fmt = load_format(subject)
     model = load_base(subject.model, tokenizer, device or pick_device())
-    return Loaded((with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)
+    return LoadedModel((with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)

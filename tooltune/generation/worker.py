@@ -10,8 +10,9 @@ from dataclasses import dataclass, replace
 from tooltune.errors import RunError, UsageError, first_line
 from tooltune.generation.decoding import Row
 from tooltune.generation.guided import Chooser
-from tooltune.generation.local import LocalGenerator, for_inference
-from tooltune.generation.models import Loaded
+from tooltune.generation.inference import for_inference
+from tooltune.generation.local import LocalGenerator
+from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
 from tooltune.trace import Reply
 
@@ -44,7 +45,7 @@ class Ticket:
 
 
 class Worker:
-    def __init__(self, loaded: Loaded, max_new_tokens: int = 1024, batch_size: int = 32) -> None:
+    def __init__(self, loaded: LoadedModel, max_new_tokens: int = 1024, batch_size: int = 32) -> None:
         self._generator, self._batch_size = LocalGenerator(loaded, max_new_tokens, batch_size), batch_size
         self._waiting: queue.SimpleQueue[Ticket] = queue.SimpleQueue()
         self._lock, self._running = threading.Lock(), False

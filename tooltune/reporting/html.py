@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from tooltune.files import dumps, read_journal, read_json, write_text
-from tooltune.reporting import tables
+from tooltune.reporting import data_tables, tables
 from tooltune.reporting.charts import COLOURS, line_chart
 from tooltune.runs import Run
 from tooltune.scoring.items import ERROR_KINDS
@@ -114,7 +114,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
         for column in _columns(name if len(runs) > 1 else "", run):
             groups.setdefault(f"{column.record['benchmark']}, {column.record['split']} split", []).append(column)
     reports: list[Json] = [read_json(file) if (file := run.path / "data_report.json").exists() else {} for run in runs]
-    data = [tables.data_summary(report) if report else "" for report in reports]
+    data = [data_tables.data_summary(report) if report else "" for report in reports]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )

@@ -13,9 +13,9 @@ from tooltune.data_prep.synth import sets
 from tooltune.errors import RunError, UsageError
 from tooltune.files import atomic_folder, read_json, write_json, write_text
 from tooltune.generation import adapters, models
-from tooltune.generation.adapters import CARD, Subject
+from tooltune.generation.adapters import CARD, ModelSpec
 from tooltune.generation.local import LocalGenerator
-from tooltune.generation.models import Loaded
+from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
 from tooltune.runs import Run, refuse_used
 from tooltune.shipping.card import model_card
@@ -60,7 +60,7 @@ def export(source: str, output: Path, options: Options) -> Json:
         write_json(folder / CARD, card)
         del loaded
         model = replace(subject.model, name=str(folder), revision=None, bits=None) if options.merge else subject.model
-        found = _outcomes(models.load(Subject(model, subject.target, None if options.merge else folder, card)))
+        found = _outcomes(models.load(ModelSpec(model, subject.target, None if options.merge else folder, card)))
         check: Json = {"same": sum(map(tuple.__eq__, wanted, found)), "total": len(wanted), "dtype": dtype}
         if (differing := check["total"] - check["same"]) > tolerance * check["total"]:
             raise RunError(
@@ -75,7 +75,7 @@ def export(source: str, output: Path, options: Options) -> Json:
     return check
 
 
-def _outcomes(loaded: Loaded) -> list[tuple[Any, ...]]:
+def _outcomes(loaded: LoadedModel) -> list[tuple[Any, ...]]:
     """For each sample: the prompt by the tokenizer's own template, and the calls, or the text if none parse."""
     traces = list(sets.traces("traces", SAMPLES, seed=-1))
     requests = [Request(trace.tools, trace.turns[:1]) for trace in traces]
@@ -88,7 +88,7 @@ def _outcomes(loaded: Loaded) -> list[tuple[Any, ...]]:
     return outcomes
 
 
-def _public_base(subject: Subject, options: Options) -> Json:
+def _public_base(subject: ModelSpec, options: Options) -> Json:
     base = subject.card["model"]
     if options.base_model:
         return base | {"name": options.base_model}
@@ -116,7 +116,7 @@ def _write_adapter(adapter: Path, base: Json, folder: Path) -> None:
     )
 
 
-def _write_merged(loaded: Loaded, subject: Subject, folder: Path) -> None:
+def _write_merged(loaded: LoadedModel, subject: ModelSpec, folder: Path) -> None:
     model = loaded.model
     if subject.model.bits:
         # Into the weights that the adapter was trained against, widened again. Rounding them back would lose it.

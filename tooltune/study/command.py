@@ -60,7 +60,7 @@ def _checked(config: Config, arms: list[plan.Arm], findings: list[plan.Finding])
         if arm.trained:
             resolve(arm.config.data.path)
             options.sft_config(arm.config)
-            options.lora_config(arm.config)
+            options.lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
             (benchmark,) = Evaluator(scoring.eval, launch.Ranks(), True).benchmarks(scoring.eval.split)
     scored = {item.category for item in benchmark.items}

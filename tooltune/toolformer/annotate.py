@@ -12,7 +12,7 @@ from tqdm import tqdm
 from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
-from tooltune.generation.local import for_inference
+from tooltune.generation.inference import for_inference
 from tooltune.ranks import Ranks
 from tooltune.toolformer.filtering import Filter
 from tooltune.toolformer.sampling import Proposer

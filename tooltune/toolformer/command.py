@@ -17,7 +17,8 @@ from tooltune.evaluation.local import opener
 from tooltune.files import write_json
 from tooltune.generation import models
 from tooltune.generation.decoding import only_full_attention
-from tooltune.generation.models import Loaded
+from tooltune.generation.models import LoadedModel
+from tooltune.generation.pretrained import load_config, pinned
 from tooltune.reporting import tables
 from tooltune.runs import Run
 from tooltune.scoring.items import Benchmark
@@ -32,7 +33,7 @@ from tooltune.training import resume
 from tooltune.training.command import check_setup, running
 from tooltune.training.data import describe_inputs
 from tooltune.training.examples import Encoded, Step, join_steps
-from tooltune.training.fit import Job, fit, pinned, release_memory
+from tooltune.training.fit import Job, fit, release_memory
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,7 @@ def toolformer(config: ToolformerRun) -> Run | None:
 
 
 def _check_model(config: ToolformerRun) -> None:
-    found = models.load_config(config.model)
+    found = load_config(config.model)
     window = getattr(found.get_text_config(), "sliding_window", None)
     kinds = set(getattr(found.get_text_config(), "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     needed = 2 * config.toolformer.max_text_tokens + 512
@@ -133,7 +134,7 @@ def _score(job: Job, config: ToolformerRun, tools: Sequence[TextTool], benchmark
     )
     tuned, best = cache(partial(job.load, job.run.adapter)), job.run.metrics["best"]
     place = {"epoch": best["epoch"], "step": best["step"]}
-    ways: dict[str, tuple[Callable[[], Loaded], int, Json]] = {
+    ways: dict[str, tuple[Callable[[], LoadedModel], int, Json]] = {
         "base": (partial(job.load, None), 0, {"epoch": 0, "step": 0}),
         "calls-off": (tuned, 0, place | {"variant": "calls off"}),
         "calls-on": (tuned, options.max_calls, place | {"variant": "calls on"}),

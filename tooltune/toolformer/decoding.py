@@ -7,7 +7,7 @@ import torch
 
 from tooltune.config import ToolformerConfig
 from tooltune.generation.decoding import Row, decode
-from tooltune.generation.models import Loaded
+from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
 from tooltune.toolformer.tools import MAX_RESULT, TextTool
 from tooltune.toolformer.wire import Wire
@@ -63,7 +63,7 @@ class TextGenerator:
 
     def __init__(
         self,
-        loaded: Loaded,
+        loaded: LoadedModel,
         tools: Sequence[TextTool],
         config: ToolformerConfig,
         max_calls: int,

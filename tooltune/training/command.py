@@ -19,9 +19,11 @@ from tooltune.evaluation.local import opener
 from tooltune.files import write_json, write_jsonl
 from tooltune.formats.base import Format
 from tooltune.generation import models
-from tooltune.generation.adapters import Subject
-from tooltune.generation.models import Loaded
-from tooltune.reporting import html, tables
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.models import LoadedModel
+from tooltune.generation.pretrained import load_config, pinned
+from tooltune.generation.tokenizers import load_format
+from tooltune.reporting import data_tables, html, tables
 from tooltune.reporting.tracker import tracking
 from tooltune.runs import Run, refuse_used
 from tooltune.scoring import own
@@ -29,7 +31,7 @@ from tooltune.scoring.stats import mean_score
 from tooltune.training import options, preview, resume
 from tooltune.training.batches import Steps
 from tooltune.training.data import Prepared, describe_inputs, prepare_data, query_key
-from tooltune.training.fit import Job, fit, pinned, release_memory
+from tooltune.training.fit import Job, fit, release_memory
 from tooltune.training.memory import token_budget
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,7 @@ def train(config: Config, sources: list[Source]) -> Run | None:
     """The finished run, or None after a dry run."""
     ranks = launch.current()
     args, tokenizer, fmt = check_setup(config, ranks)
-    context = models.context_length(models.load_config(config.model))
+    context = models.context_length(load_config(config.model))
     traces_per_step = args.per_device_train_batch_size * ranks.size
     with tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
         data = ranks.once(
@@ -50,7 +52,7 @@ def train(config: Config, sources: list[Source]) -> Run | None:
         if config.dry_run:
             return ranks.once(lambda: _dry_run(config, data, args, traces_per_step, tokenizer))
         run = ranks.once(lambda: _open(config, sources, data, traces_per_step, rejects))
-    log.info("%s The run folder is %s.", tables.data_summary(data.report), run.path)
+    log.info("%s The run folder is %s.", data_tables.data_summary(data.report), run.path)
     with running(config, ranks, run, tokenizer, fmt) as job:
         fit(job, data.dataset, partial(_score_epoch, job, evaluator) if evaluator else None)
         release_memory()
@@ -68,10 +70,10 @@ def check_setup(config: Config, ranks: launch.Ranks) -> tuple[Any, Any, Format]:
     """All that can be refused before data or weights are read. Gives TRL's arguments, the tokenizer and the format."""
     ranks.once(lambda: resume.check_settings(config) if config.resume else refuse_used(config.output_dir))
     args = ranks.each(lambda: options.sft_config(config))
-    options.lora_config(config)
+    options.lora_config(config.lora, config.model)
     if config.eval.endpoint.url:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
-    return args, *ranks.each(lambda: models.load_format(Subject(config.model, config.target)))
+    return args, *ranks.each(lambda: load_format(ModelSpec(config.model, config.target)))
 
 
 @contextmanager
@@ -99,7 +101,7 @@ def _evaluator(config: Config, data: Prepared, ranks: launch.Ranks) -> Evaluator
         raise UsageError("Every record that was kept went to validation. Lower data.validation.")
     if not config.eval.enabled:
         return None
-    evaluator = Evaluator(config.eval, ranks, options.device_for(config).type == "cpu", data.held_out)
+    evaluator = Evaluator(config.eval, ranks, options.device_for(config.trainer).type == "cpu", data.held_out)
     evaluator.benchmarks("dev")
     if seen := sum(query_key(trace) in data.queries for trace in evaluator.own_traces):
         log.warning("%d traces of eval.path open with a query that is trained on, which flatters their score.", seen)
@@ -129,7 +131,7 @@ def _open(config: Config, sources: list[Source], data: Prepared, traces_per_step
     return run
 
 
-def _score_epoch(job: Job, evaluator: Evaluator, load: Callable[[], Loaded], epoch: int, step: int) -> float:
+def _score_epoch(job: Job, evaluator: Evaluator, load: Callable[[], LoadedModel], epoch: int, step: int) -> float:
     records = []
     for benchmark in evaluator.benchmarks("dev"):
         name = f"{'own-' * (benchmark.name == own.NAME)}epoch-{epoch}"
@@ -164,12 +166,12 @@ def _score_final(job: Job, evaluator: Evaluator) -> None:
 
 
 def _dry_run(config: Config, data: Prepared, args: Any, traces_per_step: int, tokenizer: Any) -> None:
-    device, sharing = options.device_for(config), config.sharing
+    device, sharing = options.device_for(config.trainer), config.sharing
     budget = sharing.token_budget or token_budget(data.dataset, device, 2**20)
     steps = Steps(data.dataset, traces_per_step, config.seed, budget, share=sharing.enabled, group=sharing.group)
     total = args.max_steps if args.max_steps > 0 else math.ceil(len(steps) * args.num_train_epochs)
     computed = sum(step["work"].computed_tokens for step in steps)
-    tables.show_audit(data.report)
+    data_tables.show_audit(data.report)
     tables.console().print(preview.labelled_text(data.dataset[0].sequences[0], tokenizer), soft_wrap=True)
     print(f"\n{total} steps of {traces_per_step} traces on {device.type}; {computed:,} tokens computed in an epoch.")
     options.check_fit(config)

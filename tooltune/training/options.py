@@ -9,9 +9,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 from trl import SFTConfig
 
-from tooltune.config import Config
+from tooltune.config import Config, ModelConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
-from tooltune.generation.models import import_bitsandbytes_offline, load_config, pick_device, pick_dtype
+from tooltune.generation.models import import_bitsandbytes_offline, pick_device, pick_dtype
+from tooltune.generation.pretrained import load_config
 from tooltune.training import memory
 
 _REFUSED = {
@@ -53,8 +54,8 @@ def _check_names(section: str, given: Mapping[str, Any], kind: Any) -> None:
             raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
 
 
-def device_for(config: Config) -> torch.device:
-    return pick_device(bool(config.trainer.get("use_cpu")))
+def device_for(trainer: Mapping[str, Any]) -> torch.device:
+    return pick_device(bool(trainer.get("use_cpu")))
 
 
 def sft_config(config: Config) -> SFTConfig:
@@ -73,7 +74,7 @@ def sft_config(config: Config) -> SFTConfig:
         raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
     if config.model.bits:
         require_extra("qlora", "bitsandbytes")
-    device = device_for(config)
+    device = device_for(config.trainer)
     if config.sharing.attention == "flex" and device.type != "cuda":
         raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=sdpa.")
     dtype = pick_dtype(config.model, device)
@@ -95,16 +96,16 @@ def sft_config(config: Config) -> SFTConfig:
         raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
 
 
-def checkpointing_choice(config: Config) -> bool | None:
-    return config.trainer.get("gradient_checkpointing", config.trainer.get("activation_checkpointing"))
+def checkpointing_choice(trainer: Mapping[str, Any]) -> bool | None:
+    return trainer.get("gradient_checkpointing", trainer.get("activation_checkpointing"))
 
 
-def lora_config(config: Config) -> LoraConfig:
-    _check_names("lora", config.lora, LoraConfig)
-    if not (type(config.lora["r"]) is int and config.lora["r"] > 0):
-        raise UsageError(f"lora.r={config.lora['r']} must be a whole number above 0.")
+def lora_config(lora: dict[str, Any], model: ModelConfig) -> LoraConfig:
+    _check_names("lora", lora, LoraConfig)
+    if not (type(lora["r"]) is int and lora["r"] > 0):
+        raise UsageError(f"lora.r={lora['r']} must be a whole number above 0.")
     try:
-        return LoraConfig(**{"task_type": "CAUSAL_LM", "revision": config.model.revision} | config.lora)
+        return LoraConfig(**{"task_type": "CAUSAL_LM", "revision": model.revision} | lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"The lora.* settings are refused: {first_line(error)}") from error
 
@@ -116,8 +117,8 @@ def check_fit(config: Config) -> None:
         model = AutoModelForCausalLM.from_config(
             load_config(config.model), trust_remote_code=config.model.trust_remote_code
         )
-        with_lora(model, dataclasses.replace(lora_config(config), init_lora_weights=True), config)
-    device = device_for(config)
+        with_lora(model, dataclasses.replace(lora_config(config.lora, config.model), init_lora_weights=True), config)
+    device = device_for(config.trainer)
     bytes_each = config.model.bits / 8 if config.model.bits else pick_dtype(config.model, device).itemsize
     needed, free = model.num_parameters() * bytes_each / 2**30, memory.free_bytes(device) / 2**30
     if needed > free:

@@ -14,6 +14,7 @@ _FREE = {
     "resume",
     "dry_run",
     "sharing.token_budget",
+    "sharing.attention",
     "eval.batch_size",
     "eval.bfcl_dir",
     "trainer.logging_steps",

@@ -1,0 +1,50 @@
+"""Reads a model's files from a folder or the Hub, and turns each failure into one message."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tooltune.config import ModelConfig
+from tooltune.errors import UsageError, first_line
+
+
+def fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
+    name = str(Path(config.name).expanduser())
+    if config.name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise UsageError(f"The model folder {config.name} does not exist. Correct model.name.")
+    try:
+        return loader.from_pretrained(
+            name, revision=config.revision, trust_remote_code=config.trust_remote_code, **options
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Hub, network and file errors share no type.
+        if "trust_remote_code" in str(error):
+            raise UsageError(
+                f"{name} runs code of its own. If you trust it, pass model.trust_remote_code=true."
+            ) from error
+        raise UsageError(
+            f"The model {name} cannot be loaded ({first_line(error)}). "
+            "Check model.name; a gated model needs `hf auth login`."
+        ) from error
+
+
+def load_config(config: ModelConfig) -> Any:
+    found = fetch(AutoConfig, config)
+    causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map")
+    if not causal or any(name.endswith("MaskedLM") for name in found.architectures or ()):
+        raise UsageError(f"{config.name} is not a causal language model. Correct model.name.")
+    return found
+
+
+def pinned(model: ModelConfig) -> ModelConfig:
+    """With the exact revision or the absolute path, so that the adapter finds the same base model later."""
+    if (folder := Path(model.name).expanduser()).is_dir():
+        return replace(model, name=str(folder.resolve()))
+    cached = try_to_load_from_cache(model.name, "config.json", revision=model.revision)
+    return replace(model, revision=Path(cached).parent.name) if isinstance(cached, str) else model
