@@ -8,13 +8,13 @@ from typing import Any
 
 from benchmarks.common import MODEL, report
 from tooltune import ChatTooltune, create_agent
-from tooltune.agent.calculator import add, multiply
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.synth.calculator import expression, solve
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.decoding import Row, decode
 from tooltune.scoring.stats import wilson
+from tooltune.tools.calculator import add, multiply
 
 EXAMPLE = "5 x 8 + 100 + (4 + 2) x 10"
 

@@ -10,8 +10,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from tests import standins, tiny
 from tooltune import ChatTooltune, create_agent, read_traces
-from tooltune.agent.calculator import add, multiply
 from tooltune.agent.messages import to_turns
+from tooltune.tools.calculator import add, multiply
 
 
 class Scripted(GenericFakeChatModel):

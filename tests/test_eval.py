@@ -20,8 +20,9 @@ from tooltune.config import TargetConfig
 from tooltune.formats.frames import format_for
 from tooltune.generation import cpu, models
 from tooltune.generation.decoding import Row, decode
-from tooltune.generation.local import LocalGenerator
-from tooltune.generation.request import Request, Shots
+from tooltune.generation.local import LocalPolicy
+from tooltune.generation.request import Request, Sampling
+from tooltune.generation.shots import Shots
 
 KEY = "secret-key-0123456789"
 
@@ -61,7 +62,7 @@ def test_batched_decoding_equals_generate(kind, options):
 
 
 def test_a_base_model_is_stopped_where_it_starts_the_next_turn():
-    class Scripted(LocalGenerator):
+    class Scripted(LocalPolicy):
         def row(self, request):
             row = super().row(request)
             row.choose = lambda *_: script[len(row.new)]
@@ -72,7 +73,9 @@ def test_a_base_model_is_stopped_where_it_starts_the_next_turn():
         tiny.random_model(vocabulary=len(tokenizer)), tokenizer, format_for(tokenizer, TargetConfig())
     )
     script = loaded.encode('[{"name": "weather", "arguments": {"city": "Oslo"}}]' + "\n### User\nAnd in Bergen?" * 20)
-    ((_, reply),) = Scripted(loaded, len(script)).replies([Request((WEATHER,), (user("Weather in Oslo?"),))])
+    ((_, reply),) = Scripted(loaded).replies(
+        [Request((WEATHER,), (user("Weather in Oslo?"),), sampling=Sampling(len(script)))]
+    )
     assert (reply.status, [call.arguments for call in reply.calls]) == ("ok", [{"city": "Oslo"}])
 
 

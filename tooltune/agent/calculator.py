@@ -1,11 +1,5 @@
-"""The tools of the calculator recipe: `tooltune chat RUN --tools calculator`."""
+"""Moved to `tooltune.tools.calculator`."""
 
+from tooltune.tools.calculator import add, multiply
 
-def add(a: int, b: int) -> int:
-    """Add two integers."""
-    return a + b
-
-
-def multiply(a: int, b: int) -> int:
-    """Multiply two integers."""
-    return a * b
+__all__ = ["add", "multiply"]

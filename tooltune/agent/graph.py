@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, StructuredTool
+from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 from langgraph.graph import END, START, MessagesState, StateGraph
 from pydantic import ValidationError
@@ -15,19 +15,12 @@ from pydantic import ValidationError
 from tooltune.agent.messages import from_turns
 from tooltune.errors import UsageError
 from tooltune.evaluation.engine import traces_at
-from tooltune.generation.request import Request, Shots
+from tooltune.generation.request import Request
+from tooltune.generation.shots import Shots
+from tooltune.tools.functions import as_tool
 from tooltune.trace import Turn
 
 _RETRY = "agent_retry"
-
-
-def as_tool(tool: Any) -> BaseTool:
-    if isinstance(tool, BaseTool):
-        return tool
-    try:
-        return StructuredTool.from_function(tool, parse_docstring=True)
-    except ValueError:  # No docstring, or one that does not describe the arguments.
-        return StructuredTool.from_function(tool, description=tool.__doc__ or tool.__name__.replace("_", " "))
 
 
 def _run(call: Any, tools: dict[str, BaseTool], config: RunnableConfig) -> ToolMessage:

@@ -1,7 +1,6 @@
 """`chat`: the agent in a terminal."""
 
 import argparse
-import inspect
 import logging
 import os
 import re
@@ -14,29 +13,10 @@ from typing import Any
 from tooltune.errors import UsageError, first_line, require_extra
 from tooltune.files import append_journal, dumps
 from tooltune.trace import NO_TOOL_FITS, Trace, Turn
-from tooltune.usercode import import_file
 
 log = logging.getLogger(__name__)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def _tools(name: str) -> list[Any]:
-    from langchain_core.tools import BaseTool
-
-    from tooltune.agent import calculator
-    from tooltune.agent.graph import as_tool
-
-    module = calculator if name == "calculator" else import_file(name)
-    public = [value for key, value in vars(module).items() if not key.startswith("_")]
-    tools = [
-        each
-        for each in public
-        if isinstance(each, BaseTool) or (inspect.isfunction(each) and each.__module__ == module.__name__)
-    ]
-    if not tools:
-        raise UsageError(f"{name} defines no public function or LangChain tool. Add one.")
-    return [as_tool(tool) for tool in tools]
 
 
 def _model(arguments: argparse.Namespace) -> Any:
@@ -89,8 +69,9 @@ def chat(arguments: argparse.Namespace) -> None:
     from langgraph.checkpoint.memory import InMemorySaver
 
     from tooltune.agent.graph import create_agent
+    from tooltune.tools.functions import tools_in
 
-    tools = _tools(arguments.tools)
+    tools = tools_in(arguments.tools)
     if arguments.save:  # Found to be writable now, not after the conversation.
         arguments.save.parent.mkdir(parents=True, exist_ok=True)
         append_journal(arguments.save, [])

@@ -14,7 +14,6 @@ from tooltune.evaluation.engine import Evaluator, Opener
 from tooltune.files import digest, file_digest
 from tooltune.generation import adapters
 from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.endpoint import EndpointGenerator
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
 from tooltune.runs import Run
@@ -88,9 +87,9 @@ def _opener(config: Config, subject: ModelSpec) -> tuple[Opener, bool]:
     if endpoint.url:
         if config.eval.guided != "off":
             raise UsageError("Guided decoding needs a local model. Pass eval.guided=off for an endpoint.")
-        generator = EndpointGenerator(
-            endpoint, config.target, endpoint.model or config.model.name, config.eval.max_new_tokens
-        )
+        from tooltune.generation.endpoint import EndpointPolicy
+
+        generator = EndpointPolicy(endpoint, config.target, endpoint.model or config.model.name)
         return lambda: nullcontext(generator), False
     from tooltune.evaluation.local import opener
     from tooltune.generation import models

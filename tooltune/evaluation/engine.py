@@ -13,7 +13,8 @@ from tooltune.data_prep.pipeline import read_traces
 from tooltune.errors import Stopped, UsageError
 from tooltune.files import append_journal, read_journal, write_jsonl
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Generator, Request, Shots
+from tooltune.generation.request import Policy, Request, Sampling
+from tooltune.generation.shots import Shots
 from tooltune.ranks import Ranks
 from tooltune.runs import Run
 from tooltune.scoring import bfcl, own
@@ -25,7 +26,7 @@ from tooltune.trace import Json, Trace
 log = logging.getLogger(__name__)
 
 # Called only if something is left to generate, so that scoring saved predictions loads no model.
-Opener = Callable[[], AbstractContextManager[Generator]]
+Opener = Callable[[], AbstractContextManager[Policy]]
 
 CPU_SAMPLE, CPU_SAMPLE_OWN = 8, 100
 
@@ -97,7 +98,9 @@ class Evaluator:
 
         def rows() -> Iterator[Json]:
             with opener() as generator:
-                requests = [self._shots.add(Request(item.tools, item.turns, self._constraint)) for item in mine]
+                sampling = Sampling(self._config.max_new_tokens)
+                plain = [Request(item.tools, item.turns, self._constraint, sampling=sampling) for item in mine]
+                requests = [self._shots.add(request) for request in plain]
                 for index, reply in generator.replies(requests):
                     yield to_row(mine[index].id, reply)
 

@@ -6,18 +6,18 @@ from contextlib import contextmanager
 from tooltune.config import EvalConfig
 from tooltune.evaluation.engine import Opener
 from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalGenerator
+from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Generator
+from tooltune.generation.request import Policy
 
 
 def opener(
-    load: Callable[[], LoadedModel], config: EvalConfig, make: Callable[[LoadedModel], Generator] | None = None
+    load: Callable[[], LoadedModel], config: EvalConfig, make: Callable[[LoadedModel], Policy] | None = None
 ) -> Opener:
     @contextmanager
-    def open_model() -> Iterator[Generator]:
+    def open_model() -> Iterator[Policy]:
         loaded = load()
         with for_inference(loaded.model):
-            yield make(loaded) if make else LocalGenerator(loaded, config.max_new_tokens, config.batch_size)
+            yield make(loaded) if make else LocalPolicy(loaded, config.batch_size)
 
     return open_model

@@ -1,38 +1,55 @@
-"""Replies from any OpenAI-compatible endpoint."""
+"""Replies from any OpenAI-compatible endpoint. The `openai` client makes the requests and the retries."""
 
+import logging
 import os
 import re
-import time
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import replace
 
-import httpx
+import openai
 
 from tooltune.config import EndpointConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, make_format
 from tooltune.formats.base import DECODER, to_call
-from tooltune.generation.request import Request
+from tooltune.generation.request import Policy, Request, Sampling
+from tooltune.generation.shots import with_every_result
 from tooltune.trace import Json, Reply, to_messages
 
-_WORTH_RETRYING = {408, 409, 425, 429, 500, 502, 503, 504}
+log = logging.getLogger(__name__)
+
+# Reasoning models refuse these options. Each is sent until the endpoint objects to it, since other servers need it.
+_REFUSABLE = {
+    "max_tokens": "max_completion_tokens is sent instead. Its reasoning counts against eval.max_new_tokens",
+    "temperature": "it samples at its own, and scores may vary from run to run",
+    "top_p": "its own is used",
+}
 
 
-class EndpointGenerator:
-    def __init__(self, config: EndpointConfig, target: TargetConfig, model: str, max_new_tokens: int) -> None:
-        self._config, self._model, self._limit = config, model, max_new_tokens
-        self._url = str(config.url).rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+class EndpointPolicy:
+    """Sends the format's prompt as plain messages, or with `native_tools` sends `tools` and reads `tool_calls`."""
+
+    def __init__(self, config: EndpointConfig, target: TargetConfig, model: str) -> None:
+        self._config = config
+        self._model = model
+        self._base_url = str(config.url).rstrip("/").removesuffix("/chat/completions")
         self._key = os.environ.get(config.api_key_env, "").strip()
-        fmt = None if config.native_tools or target.name == "native" else make_format(target.name, target.trigger)
-        self._fmt = fmt if isinstance(fmt, ArrayFormat) else None
-        self._reached = False
+        self._fmt = None if config.native_tools else _plain_format(target)
+        self._has_answered = False
+        self._refused: frozenset[str] = frozenset()
+        self._refusal_lock = threading.Lock()
+
+    @contextmanager
+    def open(self) -> Iterator[Policy]:
+        """There is nothing to load, so the policy is its own source."""
+        yield self
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        limits = httpx.Limits(max_connections=self._config.concurrency)
-        with httpx.Client(headers=headers, timeout=self._config.timeout, limits=limits) as client:
+        with self._client() as client:
             pool = ThreadPoolExecutor(self._config.concurrency)
             try:
                 places = {pool.submit(self._ask, client, request): index for index, request in enumerate(requests)}
@@ -41,87 +58,141 @@ class EndpointGenerator:
             finally:
                 pool.shutdown(cancel_futures=True)
 
-    def _ask(self, client: httpx.Client, request: Request) -> Reply:
-        tools = request.shown + request.tools
-        names = _wire_names([tool.name for tool in tools])
-        body: Json = {"model": self._model, "temperature": 0, "max_tokens": self._limit}
-        body |= {"messages": self._fmt.messages(tools, request.turns)} if self._fmt else _native_body(request, names)
+    def _client(self) -> openai.OpenAI:
+        return openai.OpenAI(
+            base_url=self._base_url,
+            api_key=self._key or "none",  # Given no key, the client would send OPENAI_API_KEY to any server.
+            timeout=self._config.timeout,
+            max_retries=self._config.retries,
+        )
+
+    def _ask(self, client: openai.OpenAI, request: Request) -> Reply:
+        names = _wire_names([tool.name for tool in request.listed_tools])
+        if self._fmt:
+            conversation = {"messages": self._fmt.messages(request.listed_tools, request.turns)}
+        else:
+            conversation = _native_conversation(request, names)
         try:
-            choice = self._post(client, body)["choices"][0]
+            choice = self._complete(client, conversation, request.sampling)["choices"][0]
             text = self._without_key(choice["message"].get("content") or "")
             reply = self._fmt.parse(text) if self._fmt else _native_reply(text, choice["message"], names)
-        except (httpx.HTTPError, ValueError, LookupError, TypeError, AttributeError) as error:
-            return Reply(self._without_key(f"{type(error).__name__}: {first_line(error)}"), None, status="failed")
+        except openai.APIError as error:
+            self._stop_if_misconfigured(error)
+            return Reply(self._describe(error), None, status="failed")
+        except (ValueError, LookupError, TypeError, AttributeError) as error:  # The body is no chat completion.
+            return Reply(self._describe(error), None, status="failed")
         return replace(reply, status="cut_off") if choice.get("finish_reason") == "length" else reply
 
-    def _post(self, client: httpx.Client, body: Json) -> Json:
-        attempt = 0
+    def _complete(self, client: openai.OpenAI, conversation: Json, sampling: Sampling) -> Json:
+        """The completion as plain JSON. A request is sent again without each option that the model refuses."""
+        headers = {} if self._key else {"Authorization": openai.omit}
         while True:
-            last, pause = attempt >= self._config.retries, 0.5 * 2**attempt
+            options = _sampling_options(sampling, self._refused)
             try:
-                response = client.post(self._url, json=body)
-            except httpx.TransportError as error:
-                if last and isinstance(error, httpx.ConnectError) and not self._reached:
-                    raise UsageError(
-                        f"Nothing answers at {self._url}. Start the server, or correct eval.endpoint.url."
-                    ) from error
-                if last:
+                response = client.chat.completions.with_raw_response.create(
+                    model=self._model, extra_headers=headers, **conversation, **options
+                )
+            except openai.APIStatusError as error:
+                self._has_answered = True
+                refused = _refused_option(error, options)
+                if refused is None:
                     raise
+                self._leave_out(refused)
             else:
-                self._reached = True
-                if last or response.status_code not in _WORTH_RETRYING:
-                    return self._content(response)
-                asked = response.headers.get("retry-after", "")
-                pause = float(asked) if asked.isdigit() else pause
-            time.sleep(min(pause, 60))
-            attempt += 1
+                self._has_answered = True
+                return response.http_response.json()
 
-    def _content(self, response: httpx.Response) -> Json:
-        if response.is_success:
-            return response.json()
-        said = f"HTTP {response.status_code}: {self._without_key(response.text)[:200]}"
-        if response.status_code in (401, 403):
-            raise UsageError(f"{self._url} refused the key ({said}). Put a valid one in {self._config.api_key_env}.")
-        if response.status_code == 404:
-            raise UsageError(f"{self._url} answered {said}. Check eval.endpoint.url and eval.endpoint.model.")
-        raise ValueError(said)
+    def _leave_out(self, option: str) -> None:
+        with self._refusal_lock:
+            if option not in self._refused:
+                log.warning("%s refuses %s, so %s.", self._model, option, _REFUSABLE[option])
+            self._refused |= {option}
+
+    def _stop_if_misconfigured(self, error: openai.APIError) -> None:
+        """Such a failure would meet every request, so it is the user's to mend and no item's score."""
+        url = f"{self._base_url}/chat/completions"
+        said = self._describe(error)
+        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+            raise UsageError(f"{url} refused the key ({said}). Put a valid one in {self._config.api_key_env}.")
+        if isinstance(error, openai.NotFoundError):
+            raise UsageError(f"{url} answered {said}. Check eval.endpoint.url and eval.endpoint.model.")
+        unreachable = isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError)
+        if unreachable and not self._has_answered:
+            raise UsageError(f"Nothing answers at {url}. Start the server, or correct eval.endpoint.url.")
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, openai.APIStatusError):
+            body = " ".join(self._without_key(error.response.text).split())
+            return f"HTTP {error.status_code}: {body[:200]}"
+        return self._without_key(f"{type(error).__name__}: {first_line(error)}")
 
     def _without_key(self, text: str) -> str:
-        text = text.encode(errors="replace").decode()
+        text = text.encode(errors="replace").decode()  # Half a surrogate pair could not be saved.
         # A short key is a placeholder such as "x", and replacing it would damage replies.
         return text.replace(self._key, "***") if len(self._key) >= 8 else text
 
 
+def _plain_format(target: TargetConfig) -> ArrayFormat | None:
+    """The format, if it can write a conversation as plain messages. The others need the model's own template."""
+    if target.name not in ("json", "hybrid"):
+        return None
+    fmt = make_format(target.name, target.trigger)
+    assert isinstance(fmt, ArrayFormat)
+    return fmt
+
+
+def _sampling_options(sampling: Sampling, refused: frozenset[str]) -> Json:
+    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+    options: Json = {"temperature": sampling.temperature, limit: sampling.max_new_tokens}
+    if sampling.top_p < 1:
+        options["top_p"] = sampling.top_p
+    if sampling.seed is not None:
+        options["seed"] = sampling.seed
+    return {name: value for name, value in options.items() if name not in refused}
+
+
+def _refused_option(error: openai.APIStatusError, sent: Json) -> str | None:
+    """The option that the error calls unsupported. A limit that is only too high for the context is not that."""
+    said = error.response.text.lower()
+    if error.status_code not in (400, 422) or not re.search(r"support|deprecated|not (allowed|permitted)", said):
+        return None
+    return next((option for option in _REFUSABLE if option in sent and option in said), None)
+
+
 def _wire_names(names: Sequence[str]) -> dict[str, str]:
-    """OpenAI's API allows no dots in a name, and BFCL has many."""
+    """For each tool, the name that is sent. OpenAI's API allows no dots in a name, and BFCL has many."""
     wire: dict[str, str] = {}
     for number, name in enumerate(names):
         safe = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[-64:]
-        wire[name] = f"{safe[-56:]}_{number}" if safe != name and safe in (*names, *wire.values()) else safe
+        is_taken = safe != name and safe in (*names, *wire.values())
+        wire[name] = f"{safe[-56:]}_{number}" if is_taken else safe
     return wire
 
 
-def _native_body(request: Request, names: dict[str, str]) -> Json:
-    messages = to_messages(request.turns)
+def _native_conversation(request: Request, names: dict[str, str]) -> Json:
+    messages = to_messages(with_every_result(request.turns))
     for message in messages:
         for key in ("reasoning_content", "weight", "name"):
             message.pop(key, None)
         for call in message.get("tool_calls", ()):
-            name, arguments = call["function"].values()
-            call["function"] = {"name": names.get(name, name), "arguments": dumps(arguments)}
-    tools = [replace(tool, name=names[tool.name]).to_json() for tool in request.shown + request.tools]
-    return {"messages": messages} | ({"tools": tools} if tools else {})
+            function = call["function"]
+            function["name"] = names.get(function["name"], function["name"])
+            function["arguments"] = dumps(function["arguments"])
+    tools = [replace(tool, name=names[tool.name]).to_json() for tool in request.listed_tools]
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
 def _native_reply(text: str, message: Json, names: dict[str, str]) -> Reply:
     functions = [call["function"] for call in message.get("tool_calls") or ()]
-    shown, real = text + (dumps(functions) if functions else ""), {wire: name for name, wire in names.items()}
+    whole_text = text + dumps(functions) if functions else text
+    real_names = {wire: name for name, wire in names.items()}
+    calls = []
     try:
-        calls = []
         for function in functions:
             given = function.get("arguments") or {}
             arguments = DECODER.decode(given) if isinstance(given, str) else given
-            calls.append(to_call({"name": real.get(function["name"], function["name"]), "arguments": arguments}))
+            name = real_names.get(function["name"], function["name"])
+            calls.append(to_call({"name": name, "arguments": arguments}))
     except (ValueError, RecursionError):
-        return Reply(shown, None)
-    return Reply(shown, tuple(calls), text)
+        return Reply(whole_text, None)
+    return Reply(whole_text, tuple(calls), text)

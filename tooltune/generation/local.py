@@ -1,73 +1,53 @@
 """Replies from a model in this process."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 from jinja2 import TemplateError
 
 from tooltune.errors import UsageError
-from tooltune.formats.template import PLAIN_TEMPLATE
+from tooltune.generation import models
+from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.decoding import Row, decode
 from tooltune.generation.guided import Chooser
+from tooltune.generation.inference import for_inference
 from tooltune.generation.models import LoadedModel, context_length
-from tooltune.generation.request import Request
+from tooltune.generation.request import Policy, Request
 from tooltune.trace import Reply
 
 # A reply that can no longer parse is ended here, with enough of it kept to show what went wrong.
 _HOPELESS_TOKENS = 32
-# An untrained base model does not write its end token. It goes on to the next turn of the plain template.
-_NEXT_TURN = "\n### "
 
 
 def sampler(temperature: float, top_p: float = 1.0, seed: int | None = None) -> Chooser:
+    """Draws one row's tokens from a generator of its own, so that other rows in the batch do not change them."""
     generator = torch.Generator()
-    generator.seed() if seed is None else generator.manual_seed(seed % 2**63)
+    if seed is None:
+        generator.seed()
+    else:
+        generator.manual_seed(seed % 2**63)
 
     def sample(logits: torch.Tensor, _best: int) -> int:
-        chances, tokens = (logits / temperature).softmax(-1).cpu(), torch.arange(len(logits))
+        chances = (logits / temperature).softmax(-1).cpu()
+        tokens = torch.arange(len(logits))
         if top_p < 1:
             chances, tokens = chances.sort(descending=True)
             chances[1:][chances.cumsum(0)[:-1] >= top_p] = 0
         totals = chances.cumsum(0)
-        return int(tokens[torch.searchsorted(totals, (1 - torch.rand(1, generator=generator)) * totals[-1])])
+        point = (1 - torch.rand(1, generator=generator)) * totals[-1]
+        return int(tokens[torch.searchsorted(totals, point)])
 
     return sample
 
 
-class LocalGenerator:
-    def __init__(self, loaded: LoadedModel, max_new_tokens: int = 512, batch_size: int = 32) -> None:
-        self.loaded, self._limit, self._batch_size = loaded, max_new_tokens, batch_size
-        self._plain = loaded.fmt.frame.template == PLAIN_TEMPLATE
+class LocalPolicy:
+    """`replies` does it all. A caller that streams uses its three parts: `row`, `run` and `reply`."""
 
-    def row(self, request: Request, limit: int | None = None, sample: Chooser | None = None) -> Row:
-        loaded = self.loaded
-        try:
-            prompt = loaded.encode(loaded.fmt.prompt(request.shown + request.tools, request.turns))
-        except TemplateError as error:
-            raise UsageError(f"The model's chat template refuses this conversation: {error}") from error
-        context = context_length(loaded.model.config)
-        if len(prompt) >= context:
-            raise UsageError(
-                f"The prompt has {len(prompt)} tokens, and the model's context holds {context}. Shorten it."
-            )
-        choose = loaded.guide.chooser(request.tools, request.constraint, sample) if request.constraint else sample
-        return Row(prompt, min(limit or self._limit, context - len(prompt)), choose)
-
-    def reply(self, row: Row) -> Reply:
-        if row.status == "failed":
-            return Reply(row.error, None, status="failed")
-        text = self.loaded.decode(row.new)
-        reply = self.loaded.fmt.parse(text.partition(_NEXT_TURN)[0] if self._plain else text)
-        return reply if row.status == "ok" else replace(reply, status="cut_off")
-
-    def _enough(self, new: list[int]) -> bool:
-        if self._plain and _NEXT_TURN in self.loaded.decode(new[-len(_NEXT_TURN) :]):
-            return True
-        return len(new) == _HOPELESS_TOKENS and self.loaded.fmt.hopeless(self.loaded.decode(new))
-
-    def run(self, rows: Sequence[Row]) -> Iterator[Row]:
-        return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
+    def __init__(self, loaded: LoadedModel, batch_size: int = 32) -> None:
+        self.loaded = loaded
+        self._batch_size = batch_size
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         places: dict[Row, int] = {}
@@ -77,8 +57,87 @@ class LocalGenerator:
             except UsageError as error:
                 yield index, Reply(str(error), None, status="failed")
                 continue
-            row.enough = self._enough
+            row.enough = self._has_enough
             places[row] = index
         for row in self.run(list(places)):
             if row.status:
                 yield places[row], self.reply(row)
+
+    def row(self, request: Request) -> Row:
+        """The request as tokens to continue. Raises `UsageError` if this model cannot take it."""
+        loaded = self.loaded
+        try:
+            prompt = loaded.encode(loaded.fmt.prompt(request.listed_tools, request.turns))
+        except TemplateError as error:
+            raise UsageError(f"The model's chat template refuses this conversation: {error}") from error
+        context = context_length(loaded.model.config)
+        if len(prompt) >= context:
+            raise UsageError(
+                f"The prompt has {len(prompt)} tokens, and the model's context holds {context}. Shorten it."
+            )
+        limit = min(request.sampling.max_new_tokens, context - len(prompt))
+        return Row(prompt, limit, self._chooser(request))
+
+    def run(self, rows: Sequence[Row]) -> Iterator[Row]:
+        """Yields a row each time that it grows. Its status is set the last time."""
+        return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
+
+    def reply(self, row: Row) -> Reply:
+        """What a finished row says."""
+        if row.status == "failed":
+            return Reply(row.error, None, status="failed")
+        text = self.loaded.decode(row.new)
+        for stop in self.loaded.fmt.stop_texts:
+            text = text.partition(stop)[0]
+        reply = self.loaded.fmt.parse(text)
+        return reply if row.status == "ok" else replace(reply, status="cut_off")
+
+    def _chooser(self, request: Request) -> Chooser | None:
+        """None is greedy and unguided."""
+        sampling = request.sampling
+        sample = sampler(sampling.temperature, sampling.top_p, sampling.seed) if sampling.temperature > 0 else None
+        if request.constraint:
+            return self.loaded.guide.chooser(request.tools, request.constraint, sample)
+        return sample
+
+    def _has_enough(self, new: list[int]) -> bool:
+        fmt = self.loaded.fmt
+        # A text has no more tokens than characters, so only so many need decoding.
+        if any(stop in self.loaded.decode(new[-len(stop) :]) for stop in fmt.stop_texts):
+            return True
+        return len(new) == _HOPELESS_TOKENS and fmt.hopeless(self.loaded.decode(new))
+
+
+class LocalSource:
+    """A local model to open as a policy. One that is not yet in memory is loaded on first use, and then kept."""
+
+    def __init__(self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device | None = None) -> None:
+        self._model = model
+        self._batch_size = batch_size
+        self._device = device
+
+    def loaded(self) -> LoadedModel:
+        if isinstance(self._model, ModelSpec):
+            self._model = models.load(self._model, self._device)
+        return self._model
+
+    @contextmanager
+    def open(self) -> Iterator[Policy]:
+        loaded = self.loaded()
+        with for_inference(loaded.model):
+            yield LocalPolicy(loaded, self._batch_size)
+
+
+class LocalGenerator(LocalPolicy):
+    """The former interface, until its callers put their settings in `Request.sampling`."""
+
+    def __init__(self, loaded: LoadedModel, max_new_tokens: int = 512, batch_size: int = 32) -> None:
+        super().__init__(loaded, batch_size)
+        self._limit = max_new_tokens
+
+    def row(self, request: Request, limit: int | None = None, sample: Chooser | None = None) -> Row:
+        row = super().row(replace(request, sampling=replace(request.sampling, max_new_tokens=limit or self._limit)))
+        if sample:
+            guide = self.loaded.guide
+            row.choose = guide.chooser(request.tools, request.constraint, sample) if request.constraint else sample
+        return row

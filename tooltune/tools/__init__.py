@@ -1,0 +1,1 @@
+"""Tools that a model may really call."""
