@@ -80,9 +80,11 @@ class DataConfig:
 class TargetConfig:
     name: str = "json"
     trigger: str = "Action:"
+    tool_text: str = "written"
 
     def __post_init__(self) -> None:
         _one_of("target", self.name, "json", "hybrid", "hermes", "native")
+        _one_of("target.tool_text", self.tool_text, "written", "ollama")
         one_line = self.trigger.strip() == self.trigger and len(self.trigger.splitlines()) == 1
         _check(one_line, "target.trigger must be one line of text, with no space at either end.")
         _check(not "Thought:".startswith(self.trigger[:8]), "target.trigger must differ from 'Thought:'.")
