@@ -14,12 +14,29 @@ NO_TOOL_FITS = "None of the available tools fits this request."
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """`parameters` is the schema in normal form, which the first release's adapters and saved evaluations know."""
+
     name: str
     description: str = ""
     parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
+    # The JSON Schema as the user wrote it. It is kept out of the repr, whose hash names saved evaluations.
+    written: Json | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def schema(self) -> Json:
+        """The JSON Schema that a runtime will be given. The normal form stands in where none was written."""
+        return self.parameters if self.written is None else self.written
 
     def to_json(self) -> Json:
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        """In OpenAI's shape, with the schema in normal form."""
+        return self._with(self.parameters)
+
+    def as_written(self) -> Json:
+        """In OpenAI's shape, with the schema as the user wrote it."""
+        return self._with(self.schema)
+
+    def _with(self, schema: Json) -> Json:
+        function = {"name": self.name, "description": self.description, "parameters": schema}
         return {"type": "function", "function": function}
 
 
@@ -41,6 +58,8 @@ class Turn:
     calls: tuple[Call, ...] = ()
     thought: str = ""
     weight: int = 1
+    # A tool's result that its log marks as an error.
+    failed: bool = field(default=False, repr=False, compare=False)
 
     @property
     def is_target(self) -> bool:
@@ -57,14 +76,18 @@ class Trace:
 
     @property
     def targets(self) -> list[int]:
+        """The places of the turns that are trained on."""
         return [index for index, turn in enumerate(self.turns) if turn.is_target]
 
     @property
     def query(self) -> str:
+        """What the user said first."""
         return next((turn.content for turn in self.turns if turn.role == "user"), "")
 
     def to_json(self) -> Json:
-        return {"id": self.id, "tools": [tool.to_json() for tool in self.tools], "messages": to_messages(self.turns)}
+        """A row of the trace file."""
+        tools = [tool.as_written() for tool in self.tools]
+        return {"id": self.id, "tools": tools, "messages": to_messages(self.turns)}
 
 
 @dataclass(frozen=True, slots=True)
