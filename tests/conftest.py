@@ -1,5 +1,7 @@
 import json
+import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,6 +41,13 @@ def cli(capsys, tmp_path, monkeypatch):
         return result
 
     return run
+
+
+@pytest.fixture
+def warned(caplog, monkeypatch):
+    """Tells whether tooltune has logged a text that matches a pattern."""
+    monkeypatch.setattr(logging.getLogger("tooltune"), "propagate", True)
+    return lambda pattern: re.search(pattern, caplog.text) is not None
 
 
 @pytest.fixture(scope="session")

@@ -112,7 +112,7 @@ def test_other_settings_or_another_model_never_mix_in(cli, tuned, model, lessons
 
 
 @pytest.mark.parametrize("damage", ["weights", "config"])
-def test_case_10_an_adapter_that_matches_nothing_is_an_error(cli, tuned, damage):
+def test_an_adapter_that_matches_nothing_is_an_error(cli, tuned, damage):
     shutil.copytree(tuned / "adapter", "odd")
     if damage == "weights":
         save_file(
@@ -147,7 +147,7 @@ def right(city):
     return standins.completion(json.dumps([{"name": "weather", "arguments": {"city": city}}]))
 
 
-def test_case_13_failures_count_as_wrong_are_listed_and_are_tried_again(cli, monkeypatch):
+def test_failures_count_as_wrong_are_listed_and_are_tried_again(cli, monkeypatch):
     broken, busy, lock = {"8", "9"}, [0, 0], threading.Lock()
 
     def answer(method, path, headers, body):

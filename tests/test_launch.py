@@ -15,7 +15,7 @@ def predictions(run):
 
 
 def test_two_ranks_give_the_adapter_and_the_scores_of_one(cli, quick, tmp_path):
-    """Also case 17: five items of unequal length, and a single item. The last step has one trace for two ranks."""
+    """Five items of unequal length, and a single item. The last step has one trace for two ranks."""
     five = tiny.write(tmp_path / "five.jsonl", tiny.LESSONS[1:])
     settings = [
         *quick,
@@ -48,7 +48,7 @@ def test_two_ranks_give_the_adapter_and_the_scores_of_one(cli, quick, tmp_path):
     assert done.stderr.count("Read 5 records") == done.stdout.count("Adapter: ") == 1
 
 
-def test_case_17_two_ranks_score_a_single_item(tuned, tmp_path):
+def test_two_ranks_score_a_single_item(tuned, tmp_path):
     single = tiny.write(tmp_path / "single.jsonl", tiny.LESSONS[2:3])
     tiny.run("eval", tuned / "adapter", f"eval.path={single}", cwd=tmp_path, ranks=2)
     (run,) = (tmp_path / "runs").iterdir()
@@ -56,7 +56,7 @@ def test_case_17_two_ranks_score_a_single_item(tuned, tmp_path):
     assert tiny.metrics(run)["evals"][0]["categories"]["own"]["strict"] == 1
 
 
-def test_case_16_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path):
+def test_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path):
     settings = [
         *quick,
         f"eval.path={lessons}",

@@ -45,9 +45,7 @@ def settings(quick, lessons):
         ("training_step", 0, signal.SIGINT, 1, "none"),
     ],
 )
-def test_case_18_an_interrupted_run_ends_as_an_unbroken_one(
-    cli, settings, tmp_path, method, step, number, newest, tracker
-):
+def test_an_interrupted_run_ends_as_an_unbroken_one(cli, settings, tmp_path, method, step, number, newest, tracker):
     cli("train", *settings, "output_dir=whole")
     words = [method, str(step), str(int(number)), "train", *settings, f"tracker={tracker}", "output_dir=broken"]
     done = subprocess.run([sys.executable, "-c", INTERRUPTED, *words], capture_output=True, text=True, timeout=200)

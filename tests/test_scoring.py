@@ -5,9 +5,11 @@ import pytest
 
 from tests import tiny
 from tooltune.errors import UsageError
+from tooltune.records import Counts
 from tooltune.scoring import bfcl, download, own, stats
 from tooltune.scoring.checker import judge
-from tooltune.scoring.items import Item
+from tooltune.scoring.comparison import compare
+from tooltune.scoring.items import Item, Verdict
 from tooltune.trace import Call, Reply
 
 PROPERTIES = {"degrees": {"type": "float"}, "offset": {"type": "string"}, "glaze": {"type": "string"}}
@@ -48,7 +50,7 @@ def test_each_failure_gets_one_kind(reply, valid, error):
     assert (verdict.valid, verdict.strict, verdict.error) == (valid, error is None, error)
 
 
-def test_case_12_broken_output_passes_irrelevance_only_officially(cli):
+def test_broken_output_passes_irrelevance_only_officially(cli):
     texts = [
         '[{"name":"kiln","arguments":{',
         "[]",
@@ -130,19 +132,36 @@ def test_the_leaderboards_averages():
         "parallel": (5, 10),
         "live_multiple": (70, 70),
     }
-    found = stats.averages(
-        {name: {"correct": right, "total": total} for name, (right, total) in counts.items()}, "correct"
-    )
+    categories = {
+        name: Counts(correct=right, strict=0, total=total, errors={}) for name, (right, total) in counts.items()
+    }
+    found = stats.averages(categories, "official")
     assert found == pytest.approx(
         {"simple AST": 0.3, "non-live AST": 0.2, "Python mean": 0.35, "irrelevance mean": 0, "live AST": 0.7}
     )
-    assert stats.averages({"simple_python": {"correct": 1, "total": 1}}, "correct") == {}
+    assert stats.averages({"simple_python": categories["simple_python"]}, "official") == {}
 
 
 def test_intervals():
     assert stats.wilson(52, 100) == pytest.approx((0.4232, 0.6154), abs=1e-4)
-    change, low, high = stats.paired_difference([True] * 50 + [False] * 50, [True] * 60 + [False] * 40)
-    assert change == 0.1 and 0 < low < 0.1 < high < 0.17
+    low, high = stats.paired_interval(gained=10, lost=0, total=100)
+    assert 0 < low < 0.1 < high < 0.17
+
+
+def test_verdicts_are_paired_by_id_over_the_items_that_both_have():
+    def verdicts(**errors):
+        return [Verdict(name, name[0], not error, not error, error) for name, error in errors.items()]
+
+    before = verdicts(a1="format", a2=None, b1="no call", c1=None)
+    after = verdicts(b1=None, a2="wrong tool", a1=None, d1=None)
+    found = compare(before, after)
+    assert {name: (each.items, each.difference) for name, each in found.items()} == {
+        "a": (2, 0),
+        "b": (1, 1),
+        "all items": (3, 1 / 3),
+    }
+    assert (found["a"].errors_mended, found["a"].errors_made) == ({"format": 1}, {"wrong tool": 1})
+    assert compare(before, verdicts(z1=None)) == {}
 
 
 def test_own_traces_give_match_names_and_f1():

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from tests import tiny
+from tooltune.scoring.items import Verdict
 from tooltune.study.plan import Finding
 from tooltune.study.verdicts import judge
 
@@ -12,7 +13,7 @@ from tooltune.study.verdicts import judge
 def verdicts(**marks):
     """A 1 is right, and any other mark is the kind of error."""
     return [
-        {"id": f"{category}_{number}", "category": category, "strict": mark == "1", "error": mark.strip("1") or None}
+        Verdict(f"{category}_{number}", category, mark == "1", mark == "1", mark.strip("1") or None)
         for category, text in marks.items()
         for number, mark in enumerate(text)
     ]

@@ -12,7 +12,7 @@ from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.toolformer import annotate, sampling, tools
-from tooltune.toolformer.decoding import Caller
+from tooltune.toolformer.decoding import Caller, CallRules
 from tooltune.toolformer.filtering import Filter
 from tooltune.toolformer.problems import answer_in
 from tooltune.toolformer.texts import read_texts
@@ -131,7 +131,7 @@ def test_the_other_tools(tmp_path, monkeypatch):
 
 def test_decoding_opens_within_the_top_k_runs_the_tool_and_keeps_to_the_limit(wire):
     def written(rank, max_calls):
-        caller, out = Caller(wire, [CALCULATOR], ToolformerConfig(), max_calls), []
+        caller, out = Caller(wire, CallRules([CALCULATOR], max_calls, top_k=10, max_call_tokens=24)), []
         script = {True: wire.encode(f"Calculator(6 * 7) {wire.arrow}"), False: wire.encode(" 42 and so on")}
         while script[False]:
             if caller._forced:

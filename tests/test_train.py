@@ -65,11 +65,11 @@ def test_scoring_does_not_change_training(cli, quick, lessons):
 def test_the_best_epoch_is_kept_and_a_failing_hook_loses_nothing(cli, quick, lessons, monkeypatch):
     score = Evaluator.score
 
-    def scripted(self, run, name, *arguments, epoch, step):
-        if epoch == 3:
+    def scripted(self, run, name, benchmark, source, snapshot):
+        if snapshot.epoch == 3:
             raise MemoryError("no room")
-        record = score(self, run, name, *arguments, epoch=epoch, step=step)
-        record["categories"]["own"]["strict"] = [7, 2, 5, 0, 3][epoch]
+        record = score(self, run, name, benchmark, source, snapshot)
+        record.categories["own"].strict = [7, 2, 5, 0, 3][snapshot.epoch]
         return record
 
     monkeypatch.setattr(Evaluator, "score", scripted)
@@ -100,7 +100,7 @@ def test_a_validation_share_becomes_the_benchmark(cli, quick):
     assert len(tiny.read("run/validation.jsonl")) == 2
 
 
-def test_case_5_a_target_is_never_cut(cli, quick):
+def test_a_target_is_never_cut(cli, quick):
     tokenizer = tiny.tokenizer()
     fmt = format_for(tokenizer, TargetConfig())
 
@@ -122,7 +122,7 @@ def test_case_5_a_target_is_never_cut(cli, quick):
 
 
 @pytest.mark.parametrize("template", [None, tiny.CHATML], ids=["no template", "untrained end token"])
-def test_case_6_a_tuned_base_model_stops(template, lessons, tmp_path):
+def test_a_tuned_base_model_stops(template, lessons, tmp_path):
     from transformers import AutoModelForCausalLM
 
     base = tiny.save_model(tmp_path / "base", template, eos="<|endoftext|>")
@@ -133,7 +133,7 @@ def test_case_6_a_tuned_base_model_stops(template, lessons, tmp_path):
     assert score_on(tiny.train_by_heart(base, lessons, tmp_path / "run"), lessons, tmp_path / "e")["strict"] == 7
 
 
-def test_case_7_an_added_trigger_is_trained_saved_and_merged(cli, model, lessons, tmp_path):
+def test_an_added_trigger_is_trained_saved_and_merged(cli, model, lessons, tmp_path):
     assert (
         "vLLM"
         in cli(

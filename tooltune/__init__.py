@@ -20,10 +20,16 @@ def train(**settings: Any) -> Path | None:
     """Runs `tooltune train` with nested settings, such as `data={"path": "a.jsonl"}`. Gives the run folder."""
     from tooltune.config import Config, checked
     from tooltune.data_prep.sources import resolve
+    from tooltune.runs import read_settings
+    from tooltune.settings import merged, plain
     from tooltune.training import command
+    from tooltune.training.resume import where_it_began
 
-    config = checked(Config, settings)
-    run = command.train(config, resolve(config.data.path))
+    settings = plain(settings)
+    if settings.get("resume"):
+        settings = merged(read_settings(settings["resume"]), settings)
+    with where_it_began(checked(Config, settings)) as config:
+        run = command.train(config, resolve(config.data.path))
     return run.path if run else None
 
 
@@ -31,8 +37,10 @@ def evaluate(source: str | Path | None = None, **settings: Any) -> Path:
     """Runs `tooltune eval` on a run, an adapter or, with no source, a base model. Gives the results' folder."""
     from tooltune.config import Config, checked, flatten
     from tooltune.evaluation import command
+    from tooltune.settings import plain
 
-    return command.evaluate(checked(Config, settings), None if source is None else str(source), flatten(settings)).path
+    settings = plain(settings)
+    return command.evaluate(checked(Config, settings), plain(source), chosen=flatten(settings)).run.path
 
 
 def __getattr__(name: str) -> Any:

@@ -13,10 +13,12 @@ from tooltune.errors import UsageError
 
 
 def dumps(value: object) -> str:
+    """JSON on one line, with no escapes for letters outside ASCII."""
     return json.dumps(value, ensure_ascii=False)
 
 
 def digest(value: object) -> str:
+    """The SHA-256 of the value's JSON."""
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 
@@ -67,6 +69,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def replace_folder(new: Path, path: Path) -> None:
+    """Puts `new` in the place of `path`, by two renames."""
     old = path.absolute().with_name(f".{path.name}.old")
     shutil.rmtree(old, ignore_errors=True)
     if path.exists():
@@ -98,7 +101,13 @@ def read_json(path: Path) -> Any:
 
 def read_journal(path: Path) -> list[Any]:
     """The rows of a JSON Lines file of our own, less a last line that a kill left unfinished."""
-    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    if not path.exists():
+        return []
+    *whole_lines, _unfinished = path.read_bytes().split(b"\n")
+    try:
+        return [json.loads(line) for line in whole_lines]
+    except ValueError as error:
+        raise UsageError(f"{path} has a damaged line: {error}. Restore the file, or delete it.") from error
 
 
 def append_journal(path: Path, rows: Iterable[object]) -> None:

@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tooltune.errors import RunError, Stopped, UsageError, first_line
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -18,15 +21,28 @@ _PATIENCE = timedelta(hours=6)
 
 
 class Ranks:
-    def __init__(self, rank: int = 0, size: int = 1, group: Any = None, failures: Any = None) -> None:
-        self.rank, self.size, self._group, self._failures = rank, size, group, failures
+    """`failures` is a group of its own, because a failed rank may have left a collective of `group` half done."""
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, group: "ProcessGroup | None" = None, failures: "ProcessGroup | None" = None
+    ) -> None:
+        self.rank = rank
+        self.size = size
+        self._group = group
+        self._failures = failures
         self._signalled = False
 
     @property
     def main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def hides_progress(self) -> bool | None:
+        """tqdm's `disable`: only rank 0 draws a bar, and only in a terminal."""
+        return None if self.main else True
+
     def gather(self, value: T) -> list[T]:
+        """Every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         import torch.distributed as dist
@@ -68,6 +84,7 @@ class Ranks:
         return True
 
     def stop_requested(self) -> bool:
+        """Whether any rank has had a signal inside `catching_signals`."""
         return any(self.gather(self._signalled))
 
     @contextmanager
@@ -94,12 +111,8 @@ def _processes_asked() -> int:
     import psutil
 
     try:
-        words = (
-            " ".join(psutil.Process(os.getppid()).cmdline())
-            .replace("=", " ")
-            .replace("num-processes", "num_processes")
-            .split()
-        )
+        command = " ".join(psutil.Process(os.getppid()).cmdline())
+        words = command.replace("=", " ").replace("num-processes", "num_processes").split()
         return int(words[words.index("--num_processes") + 1]) if "launch" in words[:4] else 1
     except (psutil.Error, ValueError, IndexError):
         return 1
@@ -107,6 +120,7 @@ def _processes_asked() -> int:
 
 @cache
 def current() -> Ranks:
+    """This process's place in the launch. A launch whose processes would run apart is refused."""
     size = int(os.environ.get("WORLD_SIZE", "1"))
     mend = "Launch with: accelerate launch --multi_gpu --num_processes N -m tooltune train … (also on a CPU)."
     if size == 1:
@@ -119,9 +133,8 @@ def current() -> Ranks:
     import torch.distributed as dist
     from accelerate import PartialState
 
-    state = PartialState(
-        cpu=not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
-    )
+    on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    state = PartialState(cpu=on_cpu)
     if state.num_processes != size:
         raise UsageError(f"WORLD_SIZE is {size}, but this process is alone, so the jobs would be unrelated. {mend}")
     groups = [dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)]

@@ -13,7 +13,8 @@ def import_file(name: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"tooltune_user_{path.stem}", path) if path.is_file() else None
     if spec is None or spec.loader is None:
         raise UsageError(f"{name} is not a Python file. Name a .py file that defines the tools.")
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module  # As any import does. Dataclasses and pydantic look their module up there.
     sys.path.append(str(path.parent))  # So that it can import its neighbours.
     try:
         spec.loader.exec_module(module)

@@ -15,7 +15,7 @@ from tooltune.agent.messages import to_tools, to_turns
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.formats.grammar import Constraint
 from tooltune.generation import adapters, models
-from tooltune.generation.request import Request
+from tooltune.generation.request import Request, Sampling
 from tooltune.generation.worker import Worker
 from tooltune.trace import NO_TOOL_FITS
 
@@ -49,7 +49,9 @@ class ChatTooltune(BaseChatModel):
         tools, choice = to_tools(options.get("tools", ())), options.get("tool_choice")
         constraint = Constraint.for_choice(choice, tools, options.get("parallel_tool_calls", True))
         guided = self.guided or choice not in (None, "auto")
-        done = self._worker.ask(Request(tools, to_turns(messages), constraint if guided else None), tuple(stop or ()))
+        sampling = Sampling(self.max_new_tokens)
+        request = Request(tools, to_turns(messages), constraint if guided else None, sampling=sampling)
+        done = self._worker.ask(request, tuple(stop or ()))
         reply = done.reply
         sound = reply.status == "ok" and reply.calls is not None
         calls = [

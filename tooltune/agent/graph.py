@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from tooltune.agent.messages import from_turns
 from tooltune.errors import UsageError
-from tooltune.evaluation.engine import traces_at
+from tooltune.evaluation.suite import traces_at
 from tooltune.generation.request import Request
 from tooltune.generation.shots import Shots
 from tooltune.tools.functions import as_tool

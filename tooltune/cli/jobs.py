@@ -6,7 +6,7 @@ import logging
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -18,61 +18,73 @@ from tooltune.cli.main import set_up_logging
 from tooltune.config import Config, StudyRun, ToolformerRun, checked, flatten
 from tooltune.data_prep.sources import resolve
 from tooltune.errors import RunError, Stopped, UsageError, first_line
-from tooltune.runs import Run, fresh_folder, refuse_used
+from tooltune.runs import fresh_folder, read_settings, refuse_used
+from tooltune.trace import Json
+from tooltune.training.resume import where_it_began
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
-    """A command, ready to be given settings. Launchers pickle it."""
+class Command:
+    """A command, ready to be given settings. Launchers pickle it.
 
-    command: str
+    `source` is the word before the settings, and `chosen` are the keys that the user set.
+    """
+
+    name: str
     source: str | None
     chosen: frozenset[str]
 
     @property
-    def kind(self) -> type[Config]:
-        return {"toolformer": ToolformerRun, "study": StudyRun}.get(self.command, Config)
+    def config_class(self) -> type[Config]:
+        return {"toolformer": ToolformerRun, "study": StudyRun}.get(self.name, Config)
 
-    def single(self, settings: Any) -> Run | None:
-        config: Any = checked(self.kind, settings)
-        if self.command == "eval":
-            from tooltune.evaluation.command import evaluate
-
-            return evaluate(config, self.source, self.chosen)
-        if self.command == "toolformer":
-            from tooltune.toolformer.command import toolformer
-
-            return toolformer(config)
-        if self.command == "study":
+    def run(self, settings: Json) -> float | None:
+        """Gives the score that ranks the job in a sweep. Each command's slow imports come after its quick checks."""
+        config = checked(self.config_class, settings)
+        if isinstance(config, StudyRun):
             from tooltune.study.command import study
 
             study(config)
             return None
-        sources = launch.current().once(lambda: resolve(config.data.path))  # Before the slow imports.
-        from tooltune.training.command import train
+        if self.name == "eval":
+            from tooltune.evaluation.command import evaluate
 
-        return train(config, sources)
+            return evaluate(config, self.source, self.chosen).records[0].score
+        with where_it_began(config) as config:
+            if isinstance(config, ToolformerRun):
+                from tooltune.toolformer.command import toolformer
 
-    def in_sweep(self, folder: Path, composed: DictConfig) -> float:
-        settings = _plain(composed)
+                run = toolformer(config)
+            else:
+                sources = launch.current().once(lambda: resolve(config.data.path))
+                from tooltune.training.command import train
+
+                run = train(config, sources)
+        return run.record.score if run else None
+
+    def run_in_sweep(self, folder: Path, composed: DictConfig) -> float:
+        """Runs one job of a sweep in its numbered folder, and gives the figure that a sweeper maximises."""
         set_up_logging()
-        job, ranks = HydraConfig.get(), launch.current()
+        hydra = HydraConfig.get()
+        ranks = launch.current()
         # Each rank has its own sweeper, which need not draw the same values.
-        settings, overrides = ranks.once(lambda: (settings, list(job.overrides.task)))
-        settings["output_dir"] = str(folder / str(job.job.num))
+        settings = ranks.once(lambda: _plain(composed))
+        overrides = ranks.once(lambda: [word.lstrip("+") for word in hydra.overrides.task])
+        job_folder = folder / str(hydra.job.num)
+        settings["output_dir"] = str(job_folder)
         settings["tracker"]["group"] = settings["tracker"]["group"] or folder.name
-        log.info("Job %s: %s", job.job.num, " ".join(word.lstrip("+") for word in overrides))
-        score, failure = self._guarded(settings, ranks)
-        ranks.once(lambda: sweeps.record(Path(settings["output_dir"]), overrides, score, failure))
+        log.info("Job %s: %s", hydra.job.num, " ".join(overrides))
+        outcome = self._outcome(settings, overrides, ranks)
+        ranks.once(lambda: outcome.save(job_folder))
         gc.collect()
-        return score or 0.0
+        return outcome.score or 0.0
 
-    def _guarded(self, settings: Any, ranks: launch.Ranks) -> tuple[float | None, str | None]:
+    def _outcome(self, settings: Json, overrides: list[str], ranks: launch.Ranks) -> sweeps.Outcome:
         """A job's failure is recorded, and the sweep goes on."""
         try:
-            run = self.single(settings)
+            return sweeps.Outcome(overrides, score=self.run(settings))
         except Stopped:
             raise
         except Exception as error:
@@ -81,54 +93,69 @@ class Task:
             if not ranks.all_failed():
                 raise RunError(f"Only this process failed, so the sweep cannot go on: {first_line(error)}") from error
             log.warning("The job failed: %s", first_line(error))
-            return None, first_line(error)
-        return run.metrics.get("score") if run else None, None
-
-
-def _value(words: list[str], key: str) -> str | None:
-    found = [word.partition("=")[2].strip("'\"") for word in words if key_of(word) == key]
-    return found[-1] if found and found[-1] != "null" else None
+            return sweeps.Outcome(overrides, failure=first_line(error))
 
 
 def run(arguments: argparse.Namespace) -> None:
     words = list(arguments.words)
-    first = words.pop(0) if words and "=" not in words[0] and not words[0].startswith("~") else None
-    if stray := [word for word in words if "=" not in word and not word.startswith("~")]:
+    first = words.pop(0) if words and not _is_setting(words[0]) else None
+    if stray := [word for word in words if not _is_setting(word)]:
         raise UsageError(f"{stray[0]} is not a setting. Write key=value, after the recipe or folder.")
-    recipe: dict[str, Any] = {"model": "smollm2-135m-base"} if arguments.command == "toolformer" else {}
-    if first and arguments.command != "eval":
-        recipe = recipes.load(recipes.find(first))
-    elif (resumed := _value(words, "resume")) and arguments.command in ("train", "toolformer"):
-        recipe = Run.open(resumed).settings()
-    if "study" in recipe and arguments.command != "study":
-        raise UsageError(f"{first} is a study. Run it with `tooltune study {first}`.")
+    recipe = _recipe(arguments.command, first, resumed=_value(words, "resume"))
     overrides = overrides_for(words, recipe)
-    task = Task(arguments.command, first, frozenset(map(key_of, words)))
-    sweeping = arguments.multirun or "MULTIRUN" in (flatten(recipe).get("hydra.mode"), _value(words, "hydra.mode"))
-    if arguments.cfg or not sweeping:
+    command = Command(arguments.command, first, frozenset(map(key_of, words)))
+    modes = (flatten(recipe).get("hydra.mode"), _value(words, "hydra.mode"))
+    if arguments.cfg:
+        run_hydra(command.config_class, recipe, ["--cfg", arguments.cfg, *overrides], lambda _: None)
+    elif arguments.multirun or "MULTIRUN" in modes:
+        _sweep(command, recipe, words, overrides)
+    else:
         # Hydra only composes. Inside its call, every error would get a second message from it.
-        composed: list[Any] = []
-        flags = ["--cfg", arguments.cfg] if arguments.cfg else []
-        run_hydra(task.kind, recipe, [*flags, *overrides], lambda settings: composed.append(_plain(settings)))
-        for settings in composed:
-            task.single(settings)
-        return
+        composed: list[Json] = []
+        run_hydra(command.config_class, recipe, overrides, lambda settings: composed.append(_plain(settings)))
+        command.run(composed[0])
+
+
+def _is_setting(word: str) -> bool:
+    """`~key` is Hydra's way to delete a key, and `~/path` is a path that the shell did not expand."""
+    return "=" in word or (word.startswith("~") and not word.startswith("~/"))
+
+
+def _value(words: list[str], key: str) -> str | None:
+    """The last value that the words give this key."""
+    found = [word.partition("=")[2].strip("'\"") for word in words if key_of(word) == key]
+    return found[-1] if found and found[-1] != "null" else None
+
+
+def _recipe(command: str, first: str | None, resumed: str | None) -> Json:
+    """The settings that the user's overrides are laid over."""
+    if first and command != "eval":
+        recipe = recipes.load(recipes.find(first))
+        if "study" in recipe and command != "study":
+            raise UsageError(f"{first} is a study. Run it with `tooltune study {first}`.")
+        return recipe
+    if resumed and command in ("train", "toolformer"):
+        return read_settings(resumed)
+    return {"model": "smollm2-135m-base"} if command == "toolformer" else {}
+
+
+def _sweep(command: Command, recipe: Json, words: list[str], overrides: list[str]) -> None:
     if _value(words, "resume"):
         raise UsageError("A sweep cannot be resumed as a whole. Resume one job: resume=SWEEP/NUMBER, without -m.")
     ranks = launch.current()
     given = _value(words, "output_dir") or _value(words, "hydra.sweep.dir") or recipe.get("output_dir")
     folder = ranks.once(lambda: _sweep_folder(given))
-    overrides = [word for word in overrides if key_of(word) != "hydra.sweep.dir"]
     # Hydra's own files go aside, in a folder for each rank, and the job folders stay free for the runs.
-    flags = ["--multirun", f"hydra.sweep.dir='{folder}/.hydra/{ranks.rank}'"]
-    run_hydra(task.kind, recipe, [*flags, *overrides], lambda settings: task.in_sweep(folder, settings))
+    argv = ["--multirun", f"hydra.sweep.dir='{folder}/.hydra/{ranks.rank}'"]
+    argv += [word for word in overrides if key_of(word) != "hydra.sweep.dir"]
+    run_hydra(command.config_class, recipe, argv, lambda settings: command.run_in_sweep(folder, settings))
     ranks.once(lambda: sweeps.finish(folder))
-
-
-def _plain(composed: DictConfig) -> Any:
-    return OmegaConf.to_container(composed, resolve=True)
 
 
 def _sweep_folder(given: str | None) -> Path:
     refuse_used(given)
     return Path(given).expanduser() if given else fresh_folder("-sweep")
+
+
+def _plain(composed: DictConfig) -> Json:
+    return cast(Json, OmegaConf.to_container(composed, resolve=True))

@@ -8,19 +8,26 @@ import sys
 import warnings
 
 from tooltune.cli import parser
-from tooltune.errors import RunError, Stopped, UsageError, first_line
+from tooltune.errors import RunError, Stopped, UsageError, first_line, is_disk_full
 
 EXIT_CODES = {UsageError: 2, RunError: 1, Stopped: 130}
 
 
+class _Formatter(logging.Formatter):
+    """Plain lines, with warnings marked."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        mark = "warning: " if record.levelno >= logging.WARNING else ""
+        return mark + super().format(record)
+
+
 def set_up_logging() -> None:
-    log = logging.getLogger("tooltune")
+    """Sends rank 0's progress and warnings to standard error, and quietens the libraries."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.addFilter(
-        lambda record: record.__dict__.update(mark="warning: " * (record.levelno >= logging.WARNING)) or True
-    )
-    handler.setFormatter(logging.Formatter("%(mark)s%(message)s"))
-    log.handlers, log.propagate = [handler], False
+    handler.setFormatter(_Formatter())
+    log = logging.getLogger("tooltune")
+    log.handlers = [handler]
+    log.propagate = False
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     if not os.environ.get("TOOLTUNE_DEBUG"):
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -33,12 +40,20 @@ def set_up_logging() -> None:
 def _run(arguments: argparse.Namespace) -> None:
     module, function = arguments.handler.split(":")
     try:
-        getattr(importlib.import_module(f"tooltune.cli.{module}"), function)(arguments)
+        handler = getattr(importlib.import_module(f"tooltune.cli.{module}"), function)
+        handler(arguments)
+    except (UsageError, RunError, Stopped):
+        raise
     except (PermissionError, FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
         raise UsageError(f"{error.filename or first_line(error)}: {error.strerror}. Check that path.") from error
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError("The disk is full. Free some space, then repeat the command.") from error
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs one command, and gives its exit code."""
     arguments = parser.parse(sys.argv[1:] if argv is None else argv)
     set_up_logging()
     try:

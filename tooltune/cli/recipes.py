@@ -2,7 +2,7 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tooltune.conf
 import tooltune.recipes
@@ -12,6 +12,7 @@ CONF = Path(tooltune.conf.__file__).resolve().parent
 
 
 def shipped() -> dict[str, Path]:
+    """The recipes and accelerate configs that come with tooltune, by name."""
     recipes = {path.stem: path for path in sorted(Path(tooltune.recipes.__file__).parent.glob("*.yaml"))}
     return recipes | {f"accelerate/{path.stem}": path for path in sorted((CONF / "accelerate").glob("*.yaml"))}
 
@@ -34,12 +35,12 @@ def load(path: Path) -> dict[str, Any]:
     if path.suffix not in (".yaml", ".yml"):
         raise UsageError(f"{path} is not a YAML recipe. If it is data, pass data.path={path}.")
     try:
-        content: Any = OmegaConf.to_container(OmegaConf.load(path))
+        content = OmegaConf.to_container(OmegaConf.load(path))
     except (yaml.YAMLError, OSError, UnicodeError) as error:
         raise UsageError(f"{path} is not valid YAML: {first_line(error)}. Correct it.") from error
     if not isinstance(content, dict):
         raise UsageError(f"{path} is not a mapping of settings. `tooltune recipes quickstart` prints an example.")
-    return content
+    return cast(dict[str, Any], content)
 
 
 def show(arguments: argparse.Namespace) -> None:
@@ -47,9 +48,11 @@ def show(arguments: argparse.Namespace) -> None:
         print(find(arguments.name).read_text(encoding="utf-8"), end="")
         return
     for name, path in shipped().items():
-        summary = (
-            "A config for `accelerate launch --config_file`."
-            if "/" in name
-            else path.read_text(encoding="utf-8").partition("\n")[0]
-        )
-        print(f"{name:24}{summary.lstrip('# ')}")
+        print(f"{name:24}{_summary(name, path)}")
+
+
+def _summary(name: str, path: Path) -> str:
+    if name.startswith("accelerate/"):
+        return "A config for `accelerate launch --config_file`."
+    opening_comment = path.read_text(encoding="utf-8").partition("\n")[0]
+    return opening_comment.lstrip("# ")

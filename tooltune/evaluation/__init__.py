@@ -1,1 +1,1 @@
-"""Runs a generator over a benchmark and records the result."""
+"""Scores a policy on benchmarks, and tallies its episodes into typed records."""

@@ -1,121 +1,131 @@
 """`tooltune eval`: scores a base model, an adapter or an endpoint."""
 
-import dataclasses
 from collections.abc import Collection
 from contextlib import nullcontext
-from dataclasses import replace
-from functools import cache
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tooltune import ranks as launch
-from tooltune.config import Config
+from tooltune.config import Config, EvalConfig, ModelConfig, TargetConfig
 from tooltune.errors import UsageError
-from tooltune.evaluation.engine import Evaluator, Opener
-from tooltune.files import digest, file_digest
+from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
+from tooltune.evaluation.naming import evaluation_name, identify
+from tooltune.evaluation.suite import Suite
 from tooltune.generation import adapters
 from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.request import PolicySource
+from tooltune.records import EvalRecord, RunRecord, ScoredModel
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
-from tooltune.runs import Run
-from tooltune.scoring.stats import mean_score
+from tooltune.runs import Run, is_run
 from tooltune.trace import Json
 
 
-def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -> Run:
+@dataclass(frozen=True)
+class Evaluation:
+    """`records` are what this command scored, the user's own traces first. The run may hold others too."""
+
+    run: Run
+    records: list[EvalRecord]
+
+
+def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -> Evaluation:
     """`chosen` are the keys that the user set, which must agree with an adapter's own."""
+    _refuse_settings(config, source)
+    ranks = launch.current()
+    spec = ranks.each(lambda: _find_model(source, config.model, config.target, set(chosen)))
+    policy, on_cpu = ranks.each(lambda: _policy_source(spec, config.eval))
+    benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu).benchmarks(config.eval.split))
+    evaluator = ranks.each(lambda: Evaluator(config.eval, ranks))
+    subject = identify(spec, config.eval.endpoint)
+    snapshot = _snapshot(source, spec, subject)
+    settings = asdict(replace(config, model=spec.model, target=spec.target))
+    run = ranks.once(lambda: _results_folder(config.output_dir, source, subject, settings))
+
+    records = []
+    # A training run may still be going, and keeps its own status.
+    keeps_status = ranks.main and run.record.subject is not None
+    with (
+        run.keeping_status() if keeps_status else nullcontext(),
+        tracking(config.tracker, settings, run, ranks.main) as tracker,
+    ):
+        for benchmark in benchmarks:
+            name = evaluation_name(subject, config.eval, evaluator.examples, benchmark)
+            records.append(evaluator.score(run, name, benchmark, policy, snapshot))
+            tracker.evaluation(records[-1])
+    if ranks.main:
+        html.write([Run.open(run.path)], run.path / "report.html")
+        tables.show_scores(records)
+        print(f"Predictions and report: {run.path}")
+    return Evaluation(run, records)
+
+
+def _refuse_settings(config: Config, source: str | None) -> None:
     if not config.eval.enabled:
         raise UsageError("eval=none leaves nothing to do. Take it out.")
     if config.resume or config.dry_run:
         raise UsageError(
             "resume and dry_run belong to train. To go on with an evaluation, repeat it with its output_dir."
         )
-    ranks = launch.current()
-    subject = ranks.each(lambda: _subject(config, source, chosen))
-    opener, on_cpu = ranks.each(lambda: _opener(config, subject))
-    evaluator = ranks.each(lambda: Evaluator(config.eval, ranks, on_cpu))
-    benchmarks = ranks.each(lambda: evaluator.benchmarks(config.eval.split))
-    identity = _identity(config, subject)
-    run = ranks.once(lambda: _run_folder(replace(config, model=subject.model, target=subject.target), source, identity))
-    wording = [
-        config.eval.guided,
-        config.eval.shots,
-        config.eval.shots_by,
-        config.eval.max_new_tokens,
-        evaluator.examples,
-    ]
-    place = (
-        {"epoch": subject.card.get("epoch"), "step": subject.card.get("step")} if source else {"epoch": 0, "step": 0}
-    )
-    records = []
-    with tracking(config, run, ranks.main) as tracker:
-        for benchmark in benchmarks:
-            # The name covers all that shapes a prediction, so the same command goes on and another never mixes in.
-            name = f"{benchmark.split}-{digest([identity, wording, benchmark.items])[:8]}"
-            records.append(evaluator.score(run, name, benchmark, opener, **place))
-            tracker.evaluation(records[-1])
-    if "subject" in run.metrics:  # A training run keeps its own status.
-        run.metrics["status"] = "finished"
-    if ranks.main:
-        run.save()
-        html.write([run], run.path / "report.html")
-        tables.show_scores(records)
-        print(f"Predictions and report: {run.path}")
-    return Run(run.path, run.metrics | {"score": mean_score(records[0]["categories"]), "scored": records})
-
-
-def _subject(config: Config, source: str | None, chosen: Collection[str]) -> ModelSpec:
-    if source is None:
-        return ModelSpec(config.model, config.target)
-    if config.eval.endpoint.url:
+    if config.eval.endpoint.url and source is not None:
         raise UsageError(f"Both {source} and an endpoint were given. Score one of them.")
-    subject = adapters.find(source, config.model, config.target)
-    for key in ("name", "trigger"):
-        saved, asked, setting = (
-            getattr(subject.target, key),
-            getattr(config.target, key),
-            f"target.{key}".removesuffix(".name"),
-        )
-        if saved != asked and {setting, f"target.{key}"} & set(chosen):
-            raise UsageError(f"{source} was trained with {setting}={saved}, not {asked}. Pass {setting}={saved}.")
-    moved = {"model", "model.name"} & set(chosen) and subject.adapter
-    model = replace(subject.model, name=config.model.name, revision=config.model.revision) if moved else subject.model
-    return replace(subject, model=replace(model, bits=config.model.bits) if "model.bits" in chosen else model)
+    if config.eval.endpoint.url and config.eval.guided != "off":
+        raise UsageError("Guided decoding needs a local model. Pass eval.guided=off for an endpoint.")
 
 
-def _opener(config: Config, subject: ModelSpec) -> tuple[Opener, bool]:
-    endpoint = config.eval.endpoint
-    if endpoint.url:
-        if config.eval.guided != "off":
-            raise UsageError("Guided decoding needs a local model. Pass eval.guided=off for an endpoint.")
+def _find_model(source: str | None, model: ModelConfig, target: TargetConfig, chosen: set[str]) -> ModelSpec:
+    """An adapter brings its own format and base model. The user may move or quantise the base, and no more."""
+    if source is None:
+        return ModelSpec(model, target)
+    spec = adapters.find(source, model, target)
+    if chosen & {"target", "target.name"} and spec.target.name != target.name:
+        raise _other_target(source, "target", spec.target.name, target.name)
+    if "target.trigger" in chosen and spec.target.trigger != target.trigger:
+        raise _other_target(source, "target.trigger", spec.target.trigger, target.trigger)
+    base = spec.model
+    if spec.adapter and chosen & {"model", "model.name"}:
+        base = replace(base, name=model.name, revision=model.revision)
+    if "model.bits" in chosen:
+        base = replace(base, bits=model.bits)
+    return replace(spec, model=base)
+
+
+def _other_target(source: str, key: str, saved: str, asked: str) -> UsageError:
+    return UsageError(f"{source} was trained with {key}={saved}, not {asked}. Pass {key}={saved}.")
+
+
+def _policy_source(spec: ModelSpec, config: EvalConfig) -> tuple[PolicySource, bool]:
+    """The source, and whether it decodes on a CPU. Each kind imports only the library that it needs."""
+    if config.endpoint.url:
         from tooltune.generation.endpoint import EndpointPolicy
 
-        generator = EndpointPolicy(endpoint, config.target, endpoint.model or config.model.name)
-        return lambda: nullcontext(generator), False
-    from tooltune.evaluation.local import opener
-    from tooltune.generation import models
+        return EndpointPolicy(config.endpoint, spec.target, config.endpoint.model or spec.model.name), False
+
+    from tooltune.generation.local import LocalSource
+    from tooltune.generation.models import pick_device
     from tooltune.generation.tokenizers import load_format
 
-    if not subject.card:
-        load_format(subject)  # A wrong name is reported before any folder is made.
-    return opener(cache(lambda: models.load(subject)), config.eval), models.pick_device().type == "cpu"
+    if not spec.card:
+        load_format(spec)  # A wrong name is reported before any folder is made.
+    return LocalSource(spec, config.batch_size), pick_device().type == "cpu"
 
 
-def _identity(config: Config, subject: ModelSpec) -> Json:
-    endpoint, folder = config.eval.endpoint, subject.adapter or Path(subject.model.name)
-    identity = {"model": dataclasses.asdict(subject.model), "target": dataclasses.asdict(subject.target)}
-    if endpoint.url:
-        return identity | {"endpoint": {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}}
-    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])
-    return identity | {"weights": {file.name: file_digest(file) for file in files}}
+def _snapshot(source: str | None, spec: ModelSpec, subject: ScoredModel) -> Snapshot:
+    if subject.endpoint:
+        return replace(BASE_MODEL, variant=subject.name)
+    if source is None:
+        return BASE_MODEL
+    return Snapshot(spec.card.get("epoch"), spec.card.get("step"))
 
 
-def _run_folder(config: Config, source: str | None, identity: Json) -> Run:
+def _results_folder(output_dir: str | None, source: str | None, subject: ScoredModel, settings: Json) -> Run:
     """A run's own folder, unless output_dir names another. An earlier evaluation of the same model is continued."""
-    if source and not config.output_dir and (Path(source) / "metrics.json").exists():
+    if source and not output_dir and is_run(source):
         return Run.open(source)
-    if config.output_dir and (Path(config.output_dir) / "metrics.json").exists():
-        run = Run.open(config.output_dir)
-        if run.metrics.get("subject") == identity or (source and run.path.resolve() == Path(source).resolve()):
-            return run
-        raise UsageError(f"{config.output_dir} holds the results of another model. Choose another output_dir.")
-    return Run.create(config, subject=identity)
+    if not output_dir or not is_run(output_dir):
+        return Run.create(output_dir, settings, RunRecord(subject=subject))
+    run = Run.open(output_dir)
+    is_own_folder = source is not None and run.path.resolve() == Path(source).expanduser().resolve()
+    if is_own_folder or run.record.subject == subject:
+        return run
+    raise UsageError(f"{output_dir} holds the results of another model. Choose another output_dir.")

@@ -1,146 +1,112 @@
-"""One evaluation: generate what is not saved yet, judge it all, and record the result."""
+"""One evaluation: roll out what is not saved yet, write the verdicts, and add the record to the run."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-from tqdm import tqdm
 
 from tooltune.config import EvalConfig
-from tooltune.data_prep.pipeline import read_traces
-from tooltune.errors import Stopped, UsageError
-from tooltune.files import append_journal, read_journal, write_jsonl
+from tooltune.errors import RunError
+from tooltune.evaluation.suite import traces_at
+from tooltune.files import write_jsonl
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Policy, Request, Sampling
+from tooltune.generation.request import PolicySource, Sampling
 from tooltune.generation.shots import Shots
 from tooltune.ranks import Ranks
-from tooltune.runs import Run
-from tooltune.scoring import bfcl, own
-from tooltune.scoring.items import Benchmark, Item
-from tooltune.scoring.predictions import from_row, to_row
+from tooltune.records import EvalRecord
+from tooltune.rollouts.environments import single_step_tasks
+from tooltune.rollouts.journal import PredictionJournal
+from tooltune.rollouts.loop import Ending, Episode, Prompting
+from tooltune.rollouts.resumable import ResumableRollout
+from tooltune.runs import Claim, Run
+from tooltune.scoring import bfcl
+from tooltune.scoring.items import Benchmark
 from tooltune.scoring.stats import tally
-from tooltune.trace import Json, Trace
 
 log = logging.getLogger(__name__)
 
-# Called only if something is left to generate, so that scoring saved predictions loads no model.
-Opener = Callable[[], AbstractContextManager[Policy]]
 
-CPU_SAMPLE, CPU_SAMPLE_OWN = 8, 100
+@dataclass(frozen=True)
+class Snapshot:
+    """Where in its training the scored model stands. `variant` names it if the epoch would not."""
+
+    epoch: int | None
+    optimizer_step: int | None
+    variant: str | None = None
 
 
-def traces_at(paths: Any) -> list[Trace]:
-    traces, report = read_traces(paths)
-    if report["steps_dropped"] or report["dropped"]:
-        log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
-    return traces
+BASE_MODEL = Snapshot(epoch=0, optimizer_step=0)
 
 
 class Evaluator:
-    def __init__(self, config: EvalConfig, ranks: Ranks, on_cpu: bool, held_out: Sequence[Trace] = ()) -> None:
-        self._config, self._ranks, self._on_cpu = config, ranks, on_cpu
-        self.own_traces = traces_at(config.path) if config.path else list(held_out)
-        self._categories = config.categories or (None if self.own_traces else "non_live")
-        self._constraint = None if config.guided == "off" else Constraint(schema=config.guided == "schema")
+    """Scores any policy on any benchmark, with the guidance and the few-shot examples that `config` asks for."""
+
+    def __init__(self, config: EvalConfig, ranks: Ranks) -> None:
+        self._config = config
+        self._ranks = ranks
         self.examples = traces_at(config.shots_path) if config.shots else []
-        self._shots = Shots(self.examples, config.shots, config.shots_by == "similarity")
+        prompting = Prompting(
+            Sampling(config.max_new_tokens),
+            None if config.guided == "off" else Constraint(schema=config.guided == "schema"),
+            Shots(self.examples, config.shots, config.shots_by == "similarity") if config.shots else None,
+        )
+        self._rollout = ResumableRollout(
+            ranks, attempts=1, max_steps=1, prompting=prompting, batch_size=config.batch_size
+        )
 
-    def _limit(self, sample: int, split: str) -> int | None:
-        if self._config.limit != "auto":
-            return self._config.limit
-        return sample if self._on_cpu and split != "all" else None
-
-    def benchmarks(self, split: str) -> list[Benchmark]:
-        """The user's own traces come first, if there are any."""
-        found = [own.benchmark(self.own_traces, self._limit(CPU_SAMPLE_OWN, split))] if self.own_traces else []
-        if self._categories:
-            found.append(
-                bfcl.load(self._config.bfcl_dir).benchmark(self._categories, split, self._limit(CPU_SAMPLE, split))
-            )
-        if not all(benchmark.items for benchmark in found):
-            raise UsageError(
-                f"The {split} split has no items in these categories. Choose others, or another eval.split."
-            )
-        return found
-
-    def score(self, run: Run, name: str, benchmark: Benchmark, opener: Opener, **facts: Any) -> Json:
-        """Adds the record to the run's metrics, which the caller saves."""
-        folder, ranks = run.eval_folder(name), self._ranks
-        done = ranks.once(lambda: _reopen(folder))
-        if todo := [item for item in benchmark.items if item.id not in done]:
-            with tqdm(
-                total=len(todo), desc=f"Scoring {name}", leave=False, disable=None if ranks.main else True
-            ) as bar:
-                for rows in self._generate(todo, opener):
-                    if ranks.main:
-                        append_journal(folder / "predictions.jsonl", rows)
-                    bar.update(len(rows))
-                    if ranks.stop_requested():
-                        raise Stopped(f"Stopped while scoring. Go on with: tooltune train resume={run.path}")
-        record = {
-            "name": name,
-            **facts,
-            "benchmark": benchmark.name,
-            "split": benchmark.split,
-            "sampled": benchmark.sampled,
-            "guided": self._config.guided,
-            "shots": self._config.shots,
-            **ranks.once(lambda: _judge(folder, benchmark)),
-        }
-        run.add_eval(record)
+    def score(self, run: Run, name: str, benchmark: Benchmark, source: PolicySource, snapshot: Snapshot) -> EvalRecord:
+        """Writes the evaluation into the run under this name, going on from any predictions that are there."""
+        folder = run.eval_folder(name)
+        journal = PredictionJournal(folder / "predictions.jsonl")
+        with Claim() as claim:
+            self._ranks.once(lambda: claim.take(run.path, f"eval-{name}", "It scores the same items, so wait for it."))
+            episodes = self._rollout.run(source, single_step_tasks(benchmark), journal, title=f"Scoring {name}")
+            self._check_failures(episodes)
+            record = self._record(name, benchmark, episodes, snapshot)
+            self._ranks.once(lambda: _write_verdicts(folder, benchmark, episodes))
+            self._ranks.once(lambda: run.add_eval(record))
         return record
 
-    def _generate(self, items: list[Item], opener: Opener) -> Iterator[list[Json]]:
-        ranks = self._ranks
-        mine = items[ranks.rank :: ranks.size]
+    def _check_failures(self, episodes: Sequence[Episode]) -> None:
+        failed = [episode for episode in episodes if episode.ending is Ending.FAILED]
+        if not failed:
+            return
+        reason = failed[0].replies[-1].text
+        if self._config.endpoint.url and len(failed) == len(episodes):
+            raise RunError(
+                f"Every request to {self._config.endpoint.url} failed, so there is no score. "
+                f"Mend the cause and repeat the command. The first failure: {reason}"
+            )
+        ids = [episode.trace.id for episode in failed]
+        listed = ", ".join(ids if len(ids) <= 10 else [*ids[:10], "…"])
+        log.warning("%d items failed to generate and count as wrong: %s. The first: %s", len(failed), listed, reason)
 
-        def rows() -> Iterator[Json]:
-            with opener() as generator:
-                sampling = Sampling(self._config.max_new_tokens)
-                plain = [Request(item.tools, item.turns, self._constraint, sampling=sampling) for item in mine]
-                requests = [self._shots.add(request) for request in plain]
-                for index, reply in generator.replies(requests):
-                    yield to_row(mine[index].id, reply)
-
-        # Ranks meet after every item, or every batch if there are several, and one with nothing left still comes.
-        source, size = rows(), 1 if ranks.size == 1 else self._config.batch_size
-        try:
-            while parts := sum(
-                ranks.gather(ranks.each(lambda: [row for _, row in zip(range(size), source, strict=False)])), []
-            ):
-                yield parts
-        finally:
-            source.close()  # type: ignore[attr-defined]
-
-
-def _reopen(folder: Path) -> set[str]:
-    """The ids that have a prediction. Failed items are tried again."""
-    rows = [row for row in read_journal(folder / "predictions.jsonl") if row["status"] != "failed"]
-    write_jsonl(folder / "predictions.jsonl", rows)
-    return {row["id"] for row in rows}
-
-
-def _judge(folder: Path, benchmark: Benchmark) -> Json:
-    saved = {row["id"]: row for row in read_journal(folder / "predictions.jsonl")}
-    rows = [saved[item.id] for item in benchmark.items]
-    verdicts = [benchmark.judge(item, from_row(row)) for item, row in zip(benchmark.items, rows, strict=True)]
-    failures = [
-        verdict.to_json() | {"question": item.question, "expected": item.expected, "output": row["text"]}
-        for item, row, verdict in zip(benchmark.items, rows, verdicts, strict=True)
-        if not verdict.strict
-    ]
-    write_jsonl(folder / "predictions.jsonl", rows)
-    write_jsonl(folder / "verdicts.jsonl", (verdict.to_json() for verdict in verdicts))
-    write_jsonl(folder / "failures.jsonl", failures)
-    if failed := [row for row in rows if row["status"] == "failed"]:
-        listed = ", ".join(row["id"] for row in failed[:10]) + (", …" if len(failed) > 10 else "")
-        log.warning(
-            "%d items failed to generate and count as wrong: %s. The first: %s", len(failed), listed, failed[0]["text"]
+    def _record(self, name: str, benchmark: Benchmark, episodes: Sequence[Episode], snapshot: Snapshot) -> EvalRecord:
+        verdicts = [episode.verdict for episode in episodes]
+        record = EvalRecord(
+            name=name,
+            epoch=snapshot.epoch,
+            optimizer_step=snapshot.optimizer_step,
+            benchmark=benchmark.name,
+            split=benchmark.split,
+            sampled=benchmark.sampled,
+            guided=self._config.guided,
+            shots=self._config.shots,
+            categories=tally(verdicts),
         )
-    counts = {"categories": tally(verdicts)}
-    if benchmark.split == "all" and benchmark.name != own.NAME:
-        # Settings are chosen on the dev items, so the figure without them stands beside the whole.
-        counts["test_part"] = tally([verdict for verdict in verdicts if bfcl.split_of(verdict.id) == "test"])
-    return counts
+        if snapshot.variant:
+            record.variant = snapshot.variant
+        if benchmark.split == "all":
+            # Settings are chosen on the dev items, so the figure without them stands beside the whole.
+            record.test_part = tally([verdict for verdict in verdicts if bfcl.split_of(verdict.id) == "test"])
+        return record
+
+
+def _write_verdicts(folder: Path, benchmark: Benchmark, episodes: Sequence[Episode]) -> None:
+    failures = []
+    for item, episode in zip(benchmark.items, episodes, strict=True):
+        if not episode.verdict.strict:
+            context = {"question": item.question, "expected": item.expected, "output": episode.replies[-1].text}
+            failures.append(episode.verdict.to_json() | context)
+    write_jsonl(folder / "verdicts.jsonl", (episode.verdict.to_json() for episode in episodes))
+    write_jsonl(folder / "failures.jsonl", failures)

@@ -9,10 +9,12 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import read_json, write_json
 from tooltune.formats.base import Format
-from tooltune.runs import FORMAT_VERSION, read_versioned
+from tooltune.records import FORMAT_VERSION
+from tooltune.runs import is_run, read_versioned
 from tooltune.trace import Json
 
 CARD = "tooltune.json"
+_HUB_FILES = ["*.json", "*.jinja", "*.safetensors", "*.txt", "*.model"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class ModelSpec:
 
 
 def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Format, **facts: object) -> None:
+    """Saves what is needed to prompt the adapter as it was trained."""
     base = {"name": model.name, "revision": model.revision, "bits": model.bits}
     described = {"model": base, "target": dataclasses.asdict(target), "frame": dataclasses.asdict(fmt.frame)}
     write_json(folder / CARD, {"format_version": FORMAT_VERSION, **described, **facts})
@@ -34,7 +37,7 @@ def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Form
 def _folder(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
-        if (path / "metrics.json").exists() and not (path / "adapter").is_dir():
+        if is_run(path) and not (path / "adapter").is_dir():
             raise UsageError(
                 f"{name} has no adapter. If it is an unfinished training run, pass resume={name} to train."
             )
@@ -44,9 +47,7 @@ def _folder(name: str) -> Path:
     import huggingface_hub as hub
 
     try:
-        return Path(
-            hub.snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors", "*.txt", "*.model"])
-        )
+        return Path(hub.snapshot_download(name, allow_patterns=_HUB_FILES))
     except Exception as error:  # The client raises a different type for each kind of network failure.
         raise UsageError(
             f"{name} is not a folder, and the Hub did not give it ({first_line(error)}). "
@@ -55,7 +56,10 @@ def _folder(name: str) -> Path:
 
 
 def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = False) -> ModelSpec:
-    """`model` and `target` apply where the folder does not say otherwise."""
+    """The model in a run, an adapter, an export or a Hub repository.
+
+    `model` and `target` apply where the folder does not say otherwise. `any_kind` admits a Toolformer adapter.
+    """
     folder = _folder(name)
     card = read_versioned(folder / CARD) if (folder / CARD).exists() else {}
     if "toolformer" in card and not any_kind:

@@ -33,6 +33,8 @@ _REFUSABLE = {
 class EndpointPolicy:
     """Sends the format's prompt as plain messages, or with `native_tools` sends `tools` and reads `tool_calls`."""
 
+    collective = False
+
     def __init__(self, config: EndpointConfig, target: TargetConfig, model: str) -> None:
         self._config = config
         self._model = model

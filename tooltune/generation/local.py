@@ -111,6 +111,8 @@ class LocalPolicy:
 class LocalSource:
     """A local model to open as a policy. One that is not yet in memory is loaded on first use, and then kept."""
 
+    collective = False
+
     def __init__(self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device | None = None) -> None:
         self._model = model
         self._batch_size = batch_size

@@ -40,5 +40,9 @@ class Policy(Protocol):
 
 
 class PolicySource(Protocol):
+    @property
+    def collective(self) -> bool:
+        """Whether the ranks hold one model between them, so that all must make the same requests at the same time."""
+
     def open(self) -> AbstractContextManager[Policy]:
         """Loads the model or connects. It is not called if every reply is already saved."""

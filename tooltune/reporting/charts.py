@@ -1,45 +1,70 @@
 """Small charts as inline SVG, so that a report needs no script or network to show them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import cycle
 
 from markupsafe import Markup
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#000000")
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 520, 230, 46, 34
+
+Line = list[tuple[float, float]]
+
+_WIDTH = 520
+_HEIGHT = 230
+# The edges of the plot inside the picture.
+_LEFT = 46
+_RIGHT = _WIDTH - 14
+_TOP = 10
+_BOTTOM = _HEIGHT - 34
+_TICKS = (0, 0.25, 0.5, 0.75, 1)
+_MOST_DOTS = 19
+
+_TEXT = Markup('<text x="{}" y="{}" text-anchor="{}">{}</text>')
 
 
-def line_chart(series: Mapping[str, Sequence[tuple[float, float]]], x_label: str, top: float | None = None) -> Markup:
-    points = [point for line in series.values() for point in line]
-    right, top = max(x for x, _ in points) or 1, top or max(y for _, y in points) or 1
+@dataclass(frozen=True)
+class _Axes:
+    """Both start at 0."""
 
-    def place(x: float, y: float) -> tuple[float, float]:
-        return round(_LEFT + x / right * (_WIDTH - _LEFT - 14), 1), round(
-            10 + (1 - y / top) * (_HEIGHT - _BOTTOM - 10), 1
-        )
+    largest_x: float
+    largest_y: float
 
-    parts = [Markup('<text x="{}" y="{}" text-anchor="middle">{}</text>').format(_WIDTH / 2, _HEIGHT - 2, x_label)]
-    for tick in range(5):
-        _, y = place(0, top * tick / 4)
-        parts.append(Markup('<path d="M{} {}H{}" class="grid"/>').format(_LEFT, y, _WIDTH - 14))
-        parts.append(
-            Markup('<text x="{}" y="{}" text-anchor="end">{:.3g}</text>').format(_LEFT - 6, y + 4, top * tick / 4)
-        )
-    for value in sorted({round(right * tick / 4) for tick in range(5)}):
-        parts.append(
-            Markup('<text x="{}" y="{}" text-anchor="middle">{}</text>').format(place(value, 0)[0], _HEIGHT - 18, value)
-        )
+    def x(self, value: float) -> float:
+        return round(_LEFT + value / self.largest_x * (_RIGHT - _LEFT), 1)
+
+    def y(self, value: float) -> float:
+        return round(_BOTTOM - value / self.largest_y * (_BOTTOM - _TOP), 1)
+
+
+def line_chart(lines: Mapping[str, Line], x_label: str, top: float | None = None) -> Markup:
+    """The chart and its legend. The y axis ends at `top`, or else at the highest point."""
+    points = [point for line in lines.values() for point in line]
+    axes = _Axes(max(x for x, _ in points) or 1, top or max(y for _, y in points) or 1)
+    shapes = _grid(axes, x_label)
     legend = []
-    for number, (name, line) in enumerate(series.items()):
-        colour, placed = COLOURS[number % len(COLOURS)], [place(*point) for point in line]
-        path = " ".join(f"{x},{y}" for x, y in placed)
-        parts.append(Markup('<polyline points="{}" fill="none" stroke="{}" stroke-width="2"/>').format(path, colour))
-        parts += [
-            Markup('<circle cx="{}" cy="{}" r="3" fill="{}"/>').format(x, y, colour)
-            for x, y in placed
-            if len(line) < 20
-        ]
+    for (name, line), colour in zip(lines.items(), cycle(COLOURS)):
+        shapes += _line(axes, line, colour)
         legend.append(Markup('<span><i style="background:{}"></i>{}</span>').format(colour, name))
-    return Markup('<svg viewBox="0 0 {} {}" role="img">{}</svg><p class="legend">{}</p>').format(
-        _WIDTH, _HEIGHT, Markup().join(parts), Markup(" ").join(legend)
-    )
+    figure = Markup('<svg viewBox="0 0 {} {}" role="img">{}</svg><p class="legend">{}</p>')
+    return figure.format(_WIDTH, _HEIGHT, Markup().join(shapes), Markup(" ").join(legend))
+
+
+def _grid(axes: _Axes, x_label: str) -> list[Markup]:
+    shapes = [_TEXT.format(_WIDTH / 2, _HEIGHT - 2, "middle", x_label)]
+    for value in (axes.largest_y * tick for tick in _TICKS):
+        shapes.append(Markup('<path d="M{} {}H{}" class="grid"/>').format(_LEFT, axes.y(value), _RIGHT))
+        shapes.append(_TEXT.format(_LEFT - 6, axes.y(value) + 4, "end", f"{value:.3g}"))
+    for whole in sorted({round(axes.largest_x * tick) for tick in _TICKS}):
+        shapes.append(_TEXT.format(axes.x(whole), _HEIGHT - 18, "middle", whole))
+    return shapes
+
+
+def _line(axes: _Axes, line: Line, colour: str) -> list[Markup]:
+    placed = [(axes.x(x), axes.y(y)) for x, y in line]
+    path = " ".join(f"{x},{y}" for x, y in placed)
+    shapes = [Markup('<polyline points="{}" fill="none" stroke="{}" stroke-width="2"/>').format(path, colour)]
+    if len(line) <= _MOST_DOTS:
+        shapes += [Markup('<circle cx="{}" cy="{}" r="3" fill="{}"/>').format(x, y, colour) for x, y in placed]
+    return shapes

@@ -1,19 +1,21 @@
 """One self-contained HTML page for one run or many."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from tooltune.files import dumps, read_journal, read_json, write_text
+from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
 from tooltune.reporting import data_tables, tables
-from tooltune.reporting.charts import COLOURS, line_chart
+from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.runs import Run
-from tooltune.scoring.items import ERROR_KINDS
-from tooltune.scoring.stats import averages, error_counts, mean_score, paired_difference
+from tooltune.scoring.comparison import ALL_ITEMS, Comparison, compare
+from tooltune.scoring.items import ERROR_KINDS, Verdict, read_verdicts
+from tooltune.scoring.stats import averages
 from tooltune.trace import Json
 
 # With more columns than this, each is compared with the first only.
@@ -25,106 +27,111 @@ class Column:
     """One evaluation of one run."""
 
     label: str
-    record: Json
-    verdicts: dict[str, Json]
+    record: EvalRecord
+    verdicts: list[Verdict]
     failures: list[Json]
 
     @property
-    def errors(self) -> Counter[str]:
-        return error_counts(self.record["categories"])
+    def averages(self) -> dict[VerdictKind, dict[str, float]]:
+        return {kind: averages(self.record.categories, kind) for kind in VERDICT_KINDS}
 
 
-def _names(runs: Sequence[Run]) -> list[str]:
-    names = [run.path.resolve().name for run in runs]
-    return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
+@dataclass(frozen=True)
+class Section:
+    """The evaluations on one split of one benchmark."""
 
+    title: str
+    columns: list[Column]
 
-def _columns(name: str, run: Run) -> list[Column]:
-    """Of the hook's evaluations, the base model's and the best epoch's. The others show in the curve."""
-    columns = []
-    for record in run.evals:
-        if "epoch-" in record["name"] and record["epoch"] not in (0, run.metrics.get("best", {}).get("epoch")):
-            continue
-        folder = run.eval_folder(record["name"])
-        notes = [f"guided={record['guided']}"] * (record["guided"] != "off") + [f"{record['shots']}-shot"] * bool(
-            record["shots"]
-        )
-        label = ", ".join(filter(None, [name, tables.model_label(record), *notes]))
-        verdicts = {row["id"]: row for row in read_journal(folder / "verdicts.jsonl")}
-        columns.append(Column(label, record, verdicts, read_journal(folder / "failures.jsonl")))
-    return columns
+    @property
+    def categories(self) -> list[str]:
+        return list(dict.fromkeys(name for column in self.columns for name in column.record.categories))
 
+    @property
+    def average_names(self) -> list[str]:
+        return list(dict.fromkeys(name for column in self.columns for name in column.averages["strict"]))
 
-def differences(first: Column, second: Column) -> dict[str, tuple[int, float, float, float]]:
-    """By category, and pooled: the items that both scored, and the paired difference in strict score."""
-    shared = [key for key in first.verdicts if key in second.verdicts]
-    parts = {
-        name: [key for key in shared if first.verdicts[key]["category"] == name] for name in first.record["categories"]
-    }
-    return {
-        name: (
-            len(keys),
-            *paired_difference(*([each.verdicts[key]["strict"] for key in keys] for each in (first, second))),
-        )
-        for name, keys in (parts | {"all items": shared}).items()
-        if keys
-    }
+    def comparisons(self) -> list[tuple[Column, Column, dict[str, Comparison]]]:
+        """Each pair of columns that have items in common."""
+        pairs = list(combinations(self.columns, 2))
+        if len(self.columns) > _ALL_PAIRS_UP_TO:
+            pairs = [(self.columns[0], other) for other in self.columns[1:]]
+        compared = [(first, second, compare(first.verdicts, second.verdicts)) for first, second in pairs]
+        return [(first, second, found) for first, second, found in compared if found]
 
-
-def _section(title: str, columns: list[Column]) -> Json:
-    pairs = (
-        combinations(columns, 2) if len(columns) <= _ALL_PAIRS_UP_TO else ((columns[0], other) for other in columns[1:])
-    )
-    compared = [(first.label, second.label, found) for first, second in pairs if (found := differences(first, second))]
-    means = [
-        {kind: averages(column.record["categories"], kind) for kind in ("correct", "strict")} for column in columns
-    ]
-    errors = [column.errors for column in columns]
-    return {
-        "title": title,
-        "columns": columns,
-        "categories": list(dict.fromkeys(name for column in columns for name in column.record["categories"])),
-        "averages": list(dict.fromkeys(name for mean in means for name in mean["strict"])),
-        "means": means,
-        "pairs": compared,
-        "errors": {kind: [each[kind] for each in errors] for kind in ERROR_KINDS if any(each[kind] for each in errors)},
-        "most_errors": max([1, *(count for each in errors for count in each.values())]),
-    }
-
-
-def _curves(names: list[str], runs: Sequence[Run]) -> Json:
-    losses: dict[str, list[tuple[float, float]]] = {}
-    scores: dict[str, list[tuple[float, float]]] = {}
-    for name, run in zip(names, runs, strict=True):
-        if history := run.metrics.get("history"):
-            losses[name] = [(row["step"], row["loss"]) for row in history]
-        for record in (record for record in run.evals if "epoch-" in record["name"]):
-            line = scores.setdefault(f"{name}: {record['benchmark']} {record['split']}", [])
-            line.append((record["epoch"], 100 * mean_score(record["categories"])))
-    return {
-        "Training loss": losses and line_chart(losses, "step"),
-        "Mean strict score (%)": scores and line_chart(scores, "epoch", 100),
-    }
+    def errors(self) -> dict[str, list[int]]:
+        """For each kind of error that was made, its count in each column."""
+        counts = {kind: [column.record.errors[kind] for column in self.columns] for kind in ERROR_KINDS}
+        return {kind: each for kind, each in counts.items() if any(each)}
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
-    names = _names(runs)
-    groups: dict[str, list[Column]] = {}
-    for name, run in zip(names, runs, strict=True):
-        for column in _columns(name if len(runs) > 1 else "", run):
-            groups.setdefault(f"{column.record['benchmark']}, {column.record['split']} split", []).append(column)
-    reports: list[Json] = [read_json(file) if (file := run.path / "data_report.json").exists() else {} for run in runs]
-    data = [data_tables.data_summary(report) if report else "" for report in reports]
+    named = list(zip(_names(runs), runs, strict=True))
+    reports = [_data_report(run) for run in runs]
+    summaries = [data_tables.data_summary(report) if report else "" for report in reports]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
     page = environment.get_template("report.jinja").render(
-        runs=list(zip(names, (run.metrics for run in runs), data, strict=True)),
+        runs=[(name, run.record, summary) for (name, run), summary in zip(named, summaries, strict=True)],
         toolformer=[tool for report in reports for tool in report.get("tools", {}).items()],
-        curves=_curves(names, runs),
-        sections=[_section(title, columns) for title, columns in groups.items()],
+        curves=_curves(named),
+        sections=_sections(named),
         colours=COLOURS,
-        interval=tables.interval,
+        all_items=ALL_ITEMS,
+        tables=tables,
         dumps=dumps,
     )
     write_text(path, page)
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """The folders' own names, unless two are the same."""
+    names = [run.path.resolve().name for run in runs]
+    return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
+
+
+def _data_report(run: Run) -> Json:
+    file = run.path / "data_report.json"
+    return read_json(file) if file.exists() else {}
+
+
+def _sections(named: Sequence[tuple[str, Run]]) -> list[Section]:
+    groups: dict[str, list[Column]] = {}
+    for name, run in named:
+        for record in _shown_evals(run):
+            column = _column(name if len(named) > 1 else "", run, record)
+            groups.setdefault(f"{record.benchmark}, {record.split} split", []).append(column)
+    return [Section(title, columns) for title, columns in groups.items()]
+
+
+def _shown_evals(run: Run) -> list[EvalRecord]:
+    """Of the epochs, the base model and the best. The others show in the curve."""
+    epochs = {0, run.record.best.epoch} if run.record.best else {0}
+    return [record for record in run.record.evals if record.stage is not Stage.EPOCH or record.epoch in epochs]
+
+
+def _column(run_name: str, run: Run, record: EvalRecord) -> Column:
+    subject = run.record.subject
+    model = subject.name if subject and subject.endpoint else tables.model_label(record)
+    label = ", ".join(filter(None, [run_name, model, *tables.prompting_notes(record)]))
+    folder = run.eval_folder(record.name)
+    return Column(label, record, read_verdicts(folder), read_journal(folder / "failures.jsonl"))
+
+
+def _curves(named: Sequence[tuple[str, Run]]) -> dict[str, Markup]:
+    losses: dict[str, Line] = {}
+    scores: dict[str, Line] = {}
+    for name, run in named:
+        if run.record.history:
+            losses[name] = [(point.optimizer_step, point.loss) for point in run.record.history]
+        for record in run.record.evals:
+            if record.stage is Stage.EPOCH:
+                line = scores.setdefault(f"{name}: {record.benchmark} {record.split}", [])
+                line.append((record.epoch or 0, 100 * record.score))
+    curves = {}
+    if losses:
+        curves["Training loss"] = line_chart(losses, "step")
+    if scores:
+        curves["Mean strict score (%)"] = line_chart(scores, "epoch", top=100)
+    return curves

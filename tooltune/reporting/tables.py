@@ -6,10 +6,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tooltune.records import VERDICT_KINDS, Counts, EvalRecord
 from tooltune.scoring.stats import averages, wilson
-from tooltune.trace import Json
 
-_MEASURES = {
+MEASURE_LABELS = {
     "tool_name_accuracy": "tool-name accuracy",
     "argument_f1": "argument F1",
     "call_rate": "replies with a call",
@@ -17,8 +17,10 @@ _MEASURES = {
 
 
 def console() -> Console:
+    """Prints text as it is. Into a file or a pipe, it writes wide lines."""
     shown = Console(markup=False, highlight=False, emoji=False)
-    shown.width = shown.width if shown.is_terminal else 160
+    if not shown.is_terminal:
+        shown.width = 160
     return shown
 
 
@@ -32,67 +34,95 @@ def show_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object
     console().print(table)
 
 
-def describe(record: Json) -> str:
-    """Names the version, the split and the count, which every score must carry."""
-    count = sum(counts["total"] for counts in record["categories"].values())
-    notes = [
-        f"{record['benchmark']}, {record['split']} split",
-        f"{'a fixed sample of ' * record.get('sampled', False)}{count} items",
-    ]
-    notes += [f"guided={record['guided']}"] * (record["guided"] != "off") + [f"{record['shots']}-shot"] * bool(
-        record["shots"]
-    )
-    return ", ".join(notes)
-
-
-def model_label(record: Json) -> str:
-    epoch = record.get("epoch")
-    return record.get("variant") or {0: "base", None: "model"}.get(epoch, f"epoch {epoch}")
+def percent(rate: float) -> str:
+    return f"{100 * rate:.1f}"
 
 
 def interval(correct: int, total: int) -> str:
+    """A percentage with its 95% interval."""
     low, high = wilson(correct, total)
-    return f"{100 * correct / total:.1f} ({100 * low:.0f}–{100 * high:.0f})"
+    return f"{percent(correct / total)} ({100 * low:.0f}–{100 * high:.0f})"
 
 
-def score_rows(records: Sequence[Json]) -> tuple[list[str], list[list[str]]]:
+def points(difference: float, ends: Sequence[float]) -> str:
+    """A difference of two rates in percentage points, with the ends of its interval."""
+    low, high = ends
+    return f"{100 * difference:+.1f} ({100 * low:+.0f} to {100 * high:+.0f})"
+
+
+def describe_items(record: EvalRecord) -> str:
+    """Names the version, the split and the count, which every score must carry."""
+    count = sum(counts.total for counts in record.categories.values())
+    items = f"a fixed sample of {count} items" if record.sampled else f"{count} items"
+    return f"{record.benchmark}, {record.split} split, {items}"
+
+
+def prompting_notes(record: EvalRecord) -> list[str]:
+    """How the model was helped, if it was."""
+    notes = []
+    if record.guided != "off":
+        notes.append(f"guided={record.guided}")
+    if record.shots:
+        notes.append(f"{record.shots}-shot")
+    return notes
+
+
+def describe(record: EvalRecord) -> str:
+    """The items that were scored, and how they were asked."""
+    return ", ".join([describe_items(record), *prompting_notes(record)])
+
+
+def model_label(record: EvalRecord) -> str:
+    if record.variant:
+        return record.variant
+    if record.epoch is None:
+        return "model"
+    return "base" if record.epoch == 0 else f"epoch {record.epoch}"
+
+
+def score_rows(records: Sequence[EvalRecord]) -> tuple[list[str], list[list[str]]]:
     """The header and rows for evaluations of the same items."""
-    header = [
-        "category",
-        "items",
-        *(f"{model_label(record)} {kind}" for record in records for kind in ("official", "strict")),
-    ]
-    tallies = [record["categories"] for record in records]
+    header = ["category", "items"]
+    header += [f"{model_label(record)} {kind}" for record in records for kind in VERDICT_KINDS]
     rows = []
-    for name, counts in tallies[0].items():
-        cells = [
-            cell
-            for each in tallies
-            for cell in (
-                f"{100 * each[name]['correct'] / each[name]['total']:.1f}",
-                interval(each[name]["strict"], each[name]["total"]),
-            )
-        ]
-        rows.append([name if name != "own" else "exact call match", str(counts["total"]), *cells])
-        for key, label in _MEASURES.items():
-            if key in counts:
-                rows.append([label, "", *(cell for each in tallies for cell in (f"{100 * each[name][key]:.1f}", ""))])
-    means = [averages(each, column) for each in tallies for column in ("correct", "strict")]
-    return header, rows + [[name, "", *(f"{100 * mean[name]:.1f}" for mean in means)] for name in means[0]]
+    for category in records[0].categories:
+        rows += _category_rows(category, [record.categories[category] for record in records])
+    means = [averages(record.categories, kind) for record in records for kind in VERDICT_KINDS]
+    rows += [[name, "", *(percent(mean[name]) for mean in means)] for name in means[0]]
+    return header, rows
 
 
-def comparable(records: Sequence[Json]) -> dict[str, list[Json]]:
-    groups: dict[tuple[str, ...], list[Json]] = {}
+def _category_rows(category: str, side_by_side: Sequence[Counts]) -> list[list[str]]:
+    first = side_by_side[0]
+    scores = ["exact call match" if category == "own" else category, str(first.total)]
+    for counts in side_by_side:
+        scores += [percent(counts.rate("official")), interval(counts.strict, counts.total)]
+    rows = [scores]
+    for measure, label in MEASURE_LABELS.items():
+        if measure in first.measures:
+            cells = [cell for counts in side_by_side for cell in (percent(counts.measures[measure]), "")]
+            rows.append([label, "", *cells])
+    return rows
+
+
+def comparable(records: Sequence[EvalRecord]) -> dict[str, list[EvalRecord]]:
+    """Groups the evaluations that can share a table, under its title."""
+    records = [EvalRecord.model_validate(record) for record in records]  # Until the model card passes records.
+    groups: dict[tuple[str, str], list[EvalRecord]] = {}
     for record in records:
-        groups.setdefault((describe(record), *record["categories"]), []).append(record)
-    titles = [key[0] for key in groups]
+        groups.setdefault((describe(record), ", ".join(record.categories)), []).append(record)
+    titles = [title for title, _ in groups]
     return {
-        key[0] + (f" ({', '.join(key[1:])})" if titles.count(key[0]) > 1 else ""): group
-        for key, group in groups.items()
+        title if titles.count(title) == 1 else f"{title} ({categories})": group
+        for (title, categories), group in groups.items()
     }
 
 
-def show_scores(records: Sequence[Json]) -> None:
-    parts = [each | {"split": "test", "categories": each["test_part"]} for each in records if each.get("test_part")]
-    for title, group in comparable([*records, *parts]).items():
+def show_scores(records: Sequence[EvalRecord]) -> None:
+    test_parts = [
+        record.model_copy(update={"split": "test", "categories": record.test_part})
+        for record in records
+        if record.test_part
+    ]
+    for title, group in comparable([*records, *test_parts]).items():
         show_table(f"{title}. Percent correct, with 95% intervals.", *score_rows(group))

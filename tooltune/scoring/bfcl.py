@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from functools import cache
-from typing import Any
 
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.files import dumps
@@ -29,34 +28,42 @@ _NOT_SCORED = {
 
 
 class Bfcl:
+    """The newest version of the data in a folder. A category's items are read on first use."""
+
     def __init__(self, folder: str | None) -> None:
         self._root = data_folder(folder)
-        names = [re.fullmatch(r"BFCL_v(\d+)_(\w+)\.json", path.name) for path in self._root.iterdir()]
-        found = [(int(name[1]), _V2_NAMES.get(name[2], name[2]), name[0]) for name in names if name]
-        if not found:
+        files_by_version: dict[int, dict[str, str]] = {}
+        for path in self._root.iterdir():
+            if match := re.fullmatch(r"BFCL_v(\d+)_(\w+)\.json", path.name):
+                category = _V2_NAMES.get(match[2], match[2])
+                files_by_version.setdefault(int(match[1]), {})[category] = path.name
+        if not files_by_version:
             raise UsageError(f"{folder} holds no BFCL_v*.json file. Point it at BFCL's data folder.")
-        version = max(found)[0]
+        version = max(files_by_version)
         self.name = f"BFCL V{version}"
-        self._files = {category: file for each, category, file in found if each == version}
+        self._files = files_by_version[version]
         self._items: dict[str, list[Item]] = {}
 
-    def categories(self, asked: Any) -> list[str]:
-        chosen: list[str] = []
-        for name in map(str, asked if isinstance(asked, list) else str(asked).split(",")):
-            name = _V2_NAMES.get(name, name)
-            for pattern, why in _NOT_SCORED.items():
-                if re.fullmatch(pattern, name):
-                    raise UsageError(f"{name} is not scored: {why}. Take it out of eval.categories.")
-            here = [each for each in _GROUPS.get(name, [name]) if each in self._files and each in _GROUPS["all"]]
-            if not here:
-                known = [each for each in _GROUPS["all"] if each in self._files] + list(_GROUPS)
-                raise UsageError(
-                    f"{self.name} has no category {name} here.{did_you_mean(name, known)} Use: {', '.join(known)}."
-                )
-            chosen += here
+    def categories(self, asked: str | list[str]) -> list[str]:
+        """The categories that these names and groups stand for. A text is split at its commas."""
+        names = asked if isinstance(asked, list) else str(asked).split(",")
+        chosen = [category for name in names for category in self._expand(str(name))]
         if not chosen:
             raise UsageError("eval.categories is empty. Name a category, or pass eval=none.")
         return list(dict.fromkeys(chosen))
+
+    def _expand(self, name: str) -> list[str]:
+        name = _V2_NAMES.get(name, name)
+        for pattern, why in _NOT_SCORED.items():
+            if re.fullmatch(pattern, name):
+                raise UsageError(f"{name} is not scored: {why}. Take it out of eval.categories.")
+        present = [category for category in _GROUPS["all"] if category in self._files]
+        found = [category for category in _GROUPS.get(name, [name]) if category in present]
+        if not found:
+            known = [*present, *_GROUPS]
+            hint = did_you_mean(name, known)
+            raise UsageError(f"{self.name} has no category {name} here.{hint} Use: {', '.join(known)}.")
+        return found
 
     def _rows(self, *parts: str) -> list[Json]:
         path = self._root.joinpath(*parts)
@@ -79,8 +86,10 @@ class Bfcl:
     def everything(self) -> list[Item]:
         return [item for category in self.categories("all") for item in self.items(category)]
 
-    def benchmark(self, categories: Any, split: str, limit: int | None) -> Benchmark:
-        items, sampled = [], False
+    def benchmark(self, categories: str | list[str], split: str, limit: int | None) -> Benchmark:
+        """The split's items in these categories, with at most `limit` of each."""
+        items = []
+        sampled = False
         for category in self.categories(categories):
             part = [item for item in self.items(category) if split in ("all", split_of(item.id))]
             sample = fixed_sample(part, limit)
@@ -110,7 +119,7 @@ def split_of(item_id: str) -> str:
     return "test" if int(re.findall(r"_(\d+)", item_id)[0]) % 5 else "dev"
 
 
-def _item(row: Json, category: str, expected: Any) -> Item:
+def _item(row: Json, category: str, expected: list[Json] | None) -> Item:
     messages = row["question"][0] if isinstance(row["question"][0], list) else row["question"]
     turns = tuple(Turn(message["role"], message["content"]) for message in messages)
     tools = tuple(_tool(function, language_of(category)) for function in row["function"])
@@ -130,7 +139,6 @@ def _as_source(spec: Json, language: str) -> Json:
     kind = spec["type"] + (f" of {spec['items']['type']}" if "items" in spec else "")
     note = f"{spec.get('description', '')} {language} {kind}, as source text."
     rest = {key: value for key, value in spec.items() if key not in ("items", "properties")}
-    return rest | {
-        "type": "string",
-        "description": note + (f" Keys: {dumps(spec['properties'])}" if "properties" in spec else ""),
-    }
+    if "properties" in spec:
+        note += f" Keys: {dumps(spec['properties'])}"
+    return rest | {"type": "string", "description": note}

@@ -73,10 +73,8 @@ class _Checker:
         if call.name != function["name"]:
             return "wrong tool"
         properties = function["parameters"]["properties"]
-        needed = {
-            *function["parameters"].get("required", ()),
-            *(key for key in accepted if OMITTED not in accepted[key]),
-        }
+        needed = {key for key in accepted if OMITTED not in accepted[key]}
+        needed.update(function["parameters"].get("required", ()))
         if needed - call.arguments.keys():
             return "missing argument"
         if call.arguments.keys() - (properties.keys() & accepted.keys()):
@@ -102,7 +100,8 @@ class _Checker:
             return "wrong type"
         # An answer of another type than the schema's stands for a variable, which must match to the letter.
         literal = not typed or answer_type not in (None, kind)
-        if value in accepted if literal else any(self.same(value, option, item_kind) for option in accepted):
+        matches = value in accepted if literal else any(self.same(value, option, item_kind) for option in accepted)
+        if matches:
             return None
         return "wrong number" if any(_only_numbers_differ(value, option) for option in accepted) else "wrong value"
 
@@ -133,8 +132,9 @@ class _Checker:
 
 def _only_numbers_differ(value: Any, option: Any) -> bool:
     if isinstance(value, dict) and isinstance(option, dict):
-        option = {key: each[0] for key, each in option.items() if key in value and isinstance(each, list) and each}
-        value, option = sorted(value.items()), sorted(option.items())
+        first = {key: each[0] for key, each in option.items() if key in value and isinstance(each, list) and each}
+        value = sorted(value.items())
+        option = sorted(first.items())
     one, two = (_official_form(_NUMBER.sub("#", str(each))) for each in (value, option))
     return one == two and "#" in str(one)
 

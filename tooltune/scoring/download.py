@@ -19,6 +19,7 @@ _OFFLINE = "On a machine with no package index, pass a copy of the wheel or of i
 
 
 def wheel() -> Path:
+    """The cached wheel, which is downloaded if it is missing or damaged."""
     path = cache_dir() / f"bfcl_eval-{VERSION}-py3-none-any.whl"
     if path.exists() and file_digest(path) == SHA256:
         return path
@@ -47,6 +48,7 @@ def _pip() -> list[str]:
 
 
 def data_folder(given: str | None) -> Path | zipfile.Path:
+    """The folder of BFCL_v*.json files inside what the user named, or inside the official wheel."""
     path = Path(given).expanduser() if given else wheel()
     if path.is_file() and zipfile.is_zipfile(path):
         return zipfile.Path(path, "bfcl_eval/data/")

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from tooltune.files import digest
+from tooltune.files import digest, read_journal
 from tooltune.trace import Json, Reply, Tool, Turn
+
+OWN_TRACES = "own traces"
 
 ERROR_KINDS = (
     "format",
@@ -60,13 +63,29 @@ class Verdict:
         }
 
 
+def read_verdicts(folder: Path) -> list[Verdict]:
+    """The verdicts that an evaluation saved in its folder."""
+    rows = read_journal(folder / "verdicts.jsonl")
+    return [Verdict(row["id"], row["category"], row["valid"], row["strict"], row["error"]) for row in rows]
+
+
+Judge = Callable[[Item, Reply], Verdict]
+
+
 @dataclass(frozen=True)
 class Benchmark:
+    """Items of one step each. `sampled` says that they are only a part of the split."""
+
     name: str
     split: str
     items: list[Item]
-    judge: Callable[[Item, Reply], Verdict]
+    judge: Judge
     sampled: bool = False
+
+    @property
+    def is_own(self) -> bool:
+        """Whether the items are steps of the user's own traces."""
+        return self.name == OWN_TRACES
 
 
 def fixed_sample(items: list[Item], limit: int | None) -> list[Item]:

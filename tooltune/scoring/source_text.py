@@ -7,7 +7,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-_WHOLE, _DECIMAL, _EXPONENT = r"(-?\d+)", r"-?\d+(?:\.\d+)?", r"(?:[eE][+-]?\d+)?"
+_WHOLE = r"(-?\d+)"
+_DECIMAL = r"-?\d+(?:\.\d+)?"
+_EXPONENT = r"(?:[eE][+-]?\d+)?"
+# A pattern, and what turns its first group into a value.
 _Rule = tuple[str, Callable[[str], Any]]
 _TRUTH: _Rule = ("(true|false)\\Z", "true".__eq__)
 _JAVA: dict[str, _Rule] = {
@@ -52,6 +55,8 @@ def _untyped(text: str, quotes: str, *rules: _Rule) -> Any:
 
 
 def from_java(text: str, kind: str, item_kind: str | None = None) -> Any:
+    """The value that Java source of this type stands for. `item_kind` is the type inside a collection."""
+
     def item(source: str) -> Any:
         return from_java(source.strip(), item_kind) if item_kind else untyped(source)
 
@@ -78,6 +83,7 @@ def _list_sources(text: str) -> list[str] | None:
 
 
 def from_javascript(text: str, kind: str, item_kind: str | None = None) -> Any:
+    """The value that JavaScript source of this type stands for."""
     if kind == "array":
         return _js_array(text.strip(), item_kind)
     if kind == "dict":

@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,16 +12,18 @@ from tooltune.data_prep.sources import resolve
 from tooltune.errors import UsageError
 from tooltune.evaluation.command import evaluate
 from tooltune.evaluation.engine import Evaluator
-from tooltune.files import read_journal, write_json
+from tooltune.evaluation.suite import Suite
+from tooltune.files import write_json
+from tooltune.records import FORMAT_VERSION, EvalRecord
 from tooltune.reporting import html, tables
-from tooltune.runs import FORMAT_VERSION, Run, fresh_folder, read_versioned, refuse_used
+from tooltune.runs import Run, fresh_folder, is_run, read_versioned, refuse_used
 from tooltune.scoring import bfcl
-from tooltune.scoring.stats import error_counts, mean_score
+from tooltune.scoring.items import Verdict, read_verdicts
 from tooltune.study import plan, verdicts
 from tooltune.trace import Json
 from tooltune.training import options
 from tooltune.training.command import train
-from tooltune.training.fit import release_memory
+from tooltune.training.job import release_memory
 
 log = logging.getLogger(__name__)
 
@@ -28,52 +31,52 @@ SUMMARY = "study.json"
 
 
 def study(config: StudyRun) -> None:
-    ranks, arms = launch.current(), plan.arms(config)
-    findings = plan.findings(config, [label for arm in arms for label in arm.scorings])
-    findings = ranks.once(lambda: _checked(config, arms, findings))
+    ranks = launch.current()
+    arms = plan.arms(config)
+    labels = [label for arm in arms for label in arm.scorings]
+    claims = plan.findings(config, labels)
+    ranks.once(lambda: _check_arms(arms))
+    findings = ranks.once(lambda: [_with_scored_categories(finding, config.eval) for finding in claims])
     folder = ranks.once(lambda: _open(config.output_dir))
     log.info("The study's folder is %s. To go on after a stop, add output_dir=%s.", folder, folder)
-    records: dict[str, Json] = {}
-    rows: dict[str, list[Json]] = {}
+
+    records: dict[str, EvalRecord] = {}
+    judged: dict[str, list[Verdict]] = {}
     for arm in arms:
         path = folder / arm.name
         if arm.trained:
             _train(arm.config, path, ranks)
         for label, scoring in arm.scorings.items():
             log.info("Scoring %s.", label)
-            run = evaluate(replace(scoring, output_dir=str(path)), str(path) if arm.trained else None)
-            records[label] = run.metrics["scored"][0]
-            rows[label] = read_journal(run.eval_folder(records[label]["name"]) / "verdicts.jsonl")
+            evaluation = evaluate(replace(scoring, output_dir=str(path)), str(path) if arm.trained else None)
+            records[label] = evaluation.records[0]
+            judged[label] = read_verdicts(evaluation.run.eval_folder(records[label].name))
             release_memory()
     if ranks.main:
-        judged = {finding.name: verdicts.judge(finding, rows) for finding in findings}
-        write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, "scores": records, "findings": judged})
-        html.write([Run.open(folder / arm.name) for arm in arms], folder / "report.html")
-        _show_scores(records)
-        _show_findings(judged)
-        print(f"Results: {folder / SUMMARY}. Report: {folder / 'report.html'}")
+        _report(folder, arms, records, {finding.name: verdicts.judge(finding, judged) for finding in findings})
 
 
-def _checked(config: Config, arms: list[plan.Arm], findings: list[plan.Finding]) -> list[plan.Finding]:
-    """Finds a mistake in the last arm before the first is trained. Gives the findings with their scored categories."""
+def _check_arms(arms: list[plan.Arm]) -> None:
+    """Finds a mistake in the last arm before the first is trained."""
     for arm in arms:
         if arm.trained:
             resolve(arm.config.data.path)
             options.sft_config(arm.config)
             options.lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
-            (benchmark,) = Evaluator(scoring.eval, launch.Ranks(), True).benchmarks(scoring.eval.split)
-    scored = {item.category for item in benchmark.items}
-    named = [
-        replace(each, categories=bfcl.load(config.eval.bfcl_dir).categories(each.categories))
-        if each.categories
-        else each
-        for each in findings
-    ]
-    for finding in named:
-        if missing := set(finding.categories) - scored:
-            raise UsageError(f"study.findings.{finding.name} needs {min(missing)}. Add it to eval.categories.")
-    return named
+            Suite(scoring.eval, on_cpu=True).benchmarks(scoring.eval.split)
+            Evaluator(scoring.eval, launch.Ranks())
+
+
+def _with_scored_categories(finding: plan.Finding, config: EvalConfig) -> plan.Finding:
+    """Spells out groups such as `python`, and refuses a category that the study does not score."""
+    if not finding.categories:
+        return finding
+    categories = bfcl.load(config.bfcl_dir).categories(finding.categories)
+    (benchmark,) = Suite(config, on_cpu=True).benchmarks(config.split)
+    if missing := set(categories) - {item.category for item in benchmark.items}:
+        raise UsageError(f"study.findings.{finding.name} needs {min(missing)}. Add it to eval.categories.")
+    return replace(finding, categories=categories)
 
 
 def _open(given: str | None) -> Path:
@@ -88,41 +91,46 @@ def _open(given: str | None) -> Path:
 
 def _train(config: Config, path: Path, ranks: launch.Ranks) -> None:
     """With no scoring, so that an arm is its last epoch and nothing is chosen on the items that compare it."""
-    config = replace(config, eval=EvalConfig(enabled=False, bfcl_dir=config.eval.bfcl_dir), output_dir=str(path))
-    config = replace(config, resume=str(path) if ranks.once((path / "metrics.json").exists) else None)
+    config = replace(
+        config,
+        eval=EvalConfig(enabled=False, bfcl_dir=config.eval.bfcl_dir),
+        output_dir=str(path),
+        resume=str(path) if ranks.once(lambda: is_run(path)) else None,
+    )
     log.info("Training %s.", path.name)
     # A finished arm goes through this too: it trains no step, and refuses changed settings or data.
     train(config, ranks.once(lambda: resolve(config.data.path)))
 
 
-def _counted(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} {kind}" for kind, count in Counter(counts).most_common(3))
+def _report(folder: Path, arms: list[plan.Arm], records: dict[str, EvalRecord], findings: dict[str, Json]) -> None:
+    scores = {label: record.to_json() for label, record in records.items()}
+    write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, "scores": scores, "findings": findings})
+    html.write([Run.open(folder / arm.name) for arm in arms], folder / "report.html")
+    _show_scores(records)
+    for name, finding in findings.items():
+        _show_finding(name, finding)
+    print(f"Results: {folder / SUMMARY}. Report: {folder / 'report.html'}")
 
 
-def _show_scores(records: dict[str, Json]) -> None:
-    first, rows = next(iter(records.values())), []
+def _commonest(errors: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in Counter(errors).most_common(3))
+
+
+def _show_scores(records: dict[str, EvalRecord]) -> None:
+    rows = []
     for label, record in records.items():
-        categories = record["categories"]
-        cells = [tables.interval(counts["strict"], counts["total"]) for counts in categories.values()]
-        rows.append([label, *cells, f"{100 * mean_score(categories):.1f}", _counted(error_counts(categories))])
-    title = f"{tables.describe(first | {'guided': 'off', 'shots': 0})}. Percent correct, strict, with 95% intervals."
-    tables.show_table(title, ["arm", *first["categories"], "mean", "commonest errors"], rows)
+        cells = [tables.interval(counts.strict, counts.total) for counts in record.categories.values()]
+        rows.append([label, *cells, tables.percent(record.score), _commonest(record.errors)])
+    first = next(iter(records.values()))
+    title = f"{tables.describe_items(first)}. Percent correct, strict, with 95% intervals."
+    tables.show_table(title, ["arm", *first.categories, "mean", "commonest errors"], rows)
 
 
-def _show_findings(judged: dict[str, Json]) -> None:
-    for name, finding in judged.items():
-        rows = [
-            [
-                category,
-                each["items"],
-                "{:+.1f} ({:+.0f} to {:+.0f})".format(*(100 * x for x in (each["difference"], *each["interval"]))),
-                each["verdict"],
-                _counted(each["errors_mended"]),
-                _counted(each["errors_made"]),
-            ]
-            for category, each in finding["comparisons"].items()
-        ]
-        header = ["category", "items", "points gained", "verdict", "errors mended", "errors made"]
-        tables.show_table(
-            f"{name}, that {finding['better']} beats {finding['than']}: {finding['verdict']}.", header, rows
-        )
+def _show_finding(name: str, finding: Json) -> None:
+    header = ["category", "items", "points gained", "verdict", "errors mended", "errors made"]
+    rows = []
+    for category, compared in finding["comparisons"].items():
+        gained = tables.points(compared["difference"], compared["interval"])
+        errors = [_commonest(compared["errors_mended"]), _commonest(compared["errors_made"])]
+        rows.append([category, compared["items"], gained, compared["verdict"], *errors])
+    tables.show_table(f"{name}, that {finding['better']} beats {finding['than']}: {finding['verdict']}.", header, rows)

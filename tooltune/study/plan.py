@@ -8,6 +8,7 @@ from typing import Any
 
 from tooltune.config import Config, StudyRun, checked
 from tooltune.errors import UsageError, did_you_mean
+from tooltune.settings import merged
 from tooltune.trace import Json
 
 # Arms that differed in these would not be scored on the same items.
@@ -35,6 +36,7 @@ class Finding:
 
 
 def arms(config: StudyRun) -> list[Arm]:
+    """Each arm's own settings, laid over those that all share."""
     if not config.study.arms:
         raise UsageError("The study has no arms. Name a recipe: `tooltune recipes format-study` prints one.")
     if config.resume or config.dry_run or not config.eval.enabled:
@@ -55,11 +57,12 @@ def _mapping(key: str, value: Any) -> Json:
 def _arm(name: str, settings: Json, common: Json, scorings: dict[str, Json]) -> Arm:
     if not re.fullmatch(r"\w[\w-]*", name):
         raise UsageError(f"The arm {name!r} names a folder. Use letters, digits and hyphens.")
-    trained, more = settings.pop("train", True), settings.pop("add_data", [])
+    trained = settings.pop("train", True)
+    more_data = settings.pop("add_data", [])
     if not isinstance(trained, bool):
         raise UsageError(f"study.arms.{name}.train={trained} is not true or false. Give one of those.")
     config = _over(common, settings, f"arms.{name}")
-    config.data.path = _listed(config.data.path) + _listed(more)
+    config.data.path = _listed(config.data.path) + _listed(more_data)
     scored = {
         f"{name}/{scoring}": _over(dataclasses.asdict(config), {"eval": changes}, f"scorings.{scoring}")
         for scoring, changes in scorings.items()
@@ -71,14 +74,9 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _merged(settings: Json, changes: Json) -> Json:
-    both = [key for key in changes if isinstance(changes[key], dict) and isinstance(settings.get(key), dict)]
-    return settings | changes | {key: _merged(settings[key], changes[key]) for key in both}
-
-
 def _over(settings: Json, changes: Json, where: str) -> Config:
     try:
-        config = checked(Config, _merged(settings, changes))
+        config = checked(Config, merged(settings, changes))
     except UsageError as error:
         raise UsageError(f"In study.{where}: {error}") from error
     for key in _SAME_FOR_ALL:
@@ -88,6 +86,7 @@ def _over(settings: Json, changes: Json, where: str) -> Config:
 
 
 def findings(config: StudyRun, labels: list[str]) -> list[Finding]:
+    """The study's claims. `labels` are the evaluations that they may name."""
     found = []
     for name, value in config.study.findings.items():
         given = _mapping(f"findings.{name}", value)

@@ -1,133 +1,158 @@
-"""Steps 1 to 3 for each text, saved as they come."""
+"""Stages 1 to 3 for each text: sample calls, run them, and keep those that help. Results are saved as they come."""
 
-import dataclasses
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
+from transformers import PreTrainedModel
 
 from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
+from tooltune.generation import models
 from tooltune.generation.inference import for_inference
 from tooltune.ranks import Ranks
 from tooltune.toolformer.filtering import Filter
 from tooltune.toolformer.sampling import Proposer
 from tooltune.toolformer.texts import Text
-from tooltune.toolformer.tools import TextTool, calendar
+from tooltune.toolformer.tools import TextTool
 from tooltune.toolformer.wire import Candidate, Wire
 from tooltune.trace import Json
+from tooltune.training.job import Job
 
 FUNNEL = ("positions", "sampled", "valid", "kept")
+_SHOWN_CALLS = 5
+
+
+@dataclass(frozen=True)
+class ScoredCall(Candidate):
+    """`gain` is how far the call lowers the loss, and `context` shows it among the words around it."""
+
+    gain: float
+    kept: bool
+    context: str
+
+
+@dataclass(frozen=True)
+class Annotation:
+    """One line of annotations.jsonl. `text` holds the kept calls, and `funnel` has the counts of each tool."""
+
+    number: int
+    text: str
+    calls: list[ScoredCall]
+    funnel: dict[str, dict[str, int]]
+
+    @classmethod
+    def from_json(cls, row: Json) -> "Annotation":
+        return cls(row["number"], row["text"], [ScoredCall(**call) for call in row["calls"]], row["funnel"])
+
+    @property
+    def kept_calls(self) -> list[ScoredCall]:
+        return [call for call in self.calls if call.kept]
 
 
 class Annotator:
-    def __init__(self, model: Any, wire: Wire, tools: Sequence[TextTool], config: ToolformerConfig, seed: int) -> None:
-        self._wire, self._config, self._seed = wire, config, seed
+    def __init__(
+        self, model: PreTrainedModel, wire: Wire, tools: Sequence[TextTool], config: ToolformerConfig, seed: int
+    ) -> None:
+        self._wire = wire
+        self._max_text_tokens = config.max_text_tokens
+        self._seed = seed
         self.proposers = [Proposer(model, wire, tool, config.max_call_tokens) for tool in tools]
         self.filter = Filter(model, wire)
 
-    def candidates(self, proposer: Proposer, ids: list[int], text: Text, seed: int) -> tuple[list[Candidate], Json]:
-        """The distinct calls that ran, and the funnel so far."""
-        tool = proposer.tool
-        places = [] if tool.function is calendar and not text.date else list(proposer.positions(ids))
-        samples = proposer.samples(places, seed)
-        run = cache(lambda argument: tool.run(argument, text.date))
-        calls = [
-            Candidate(tool.name, position, argument, result)
-            for position, argument in dict.fromkeys(samples)
-            if argument is not None and (result := run(argument)) is not None
-        ]
-        # A marker inside a call would end it early when it is read back.
-        calls = [
-            call
-            for call in calls
-            if not any(mark in call.argument + call.result for mark in (self._wire.closer, self._wire.arrow))
-        ]
-        return calls, {"positions": len(places), "sampled": len(samples), "valid": len(calls)}
-
-    def annotate(self, number: int, text: Text) -> Json:
-        ids = self._wire.encode(text.text)[: self._config.max_text_tokens]
-        funnels, scored, best = {}, [], dict[int, tuple[float, Candidate]]()
+    def annotate(self, number: int, text: Text) -> Annotation:
+        ids = self._wire.encode(text.text)[: self._max_text_tokens]
+        # Seeded by the text, so that neither a resume nor the number of ranks changes the result.
+        seed = int(digest([self._seed, number])[:12], 16)
+        funnels = {}
+        gains: dict[Candidate, float] = {}
+        best_at: dict[int, Candidate] = {}
         for proposer in self.proposers:
-            # Seeded by the text, so that neither a resume nor the number of ranks changes the result.
-            calls, funnels[proposer.tool.name] = self.candidates(
-                proposer, ids, text, int(digest([self._seed, number])[:12], 16)
-            )
-            for call, gain in self.filter.gains(ids, calls, proposer.tool.tau_f).items():
-                scored.append((call, gain))
-                if gain >= proposer.tool.tau_f and gain > best.get(call.position, (-1e9,))[0]:
-                    best[call.position] = gain, call
-        kept = [call for _, call in best.values()]
+            tool = proposer.tool
+            calls, funnels[tool.name] = self.candidates(proposer, ids, text, seed)
+            for call, gain in self.filter.gains(ids, calls, tool.tau_f).items():
+                gains[call] = gain
+                rival = best_at.get(call.position)
+                if gain >= tool.tau_f and (rival is None or gain > gains[rival]):
+                    best_at[call.position] = call
+
+        kept = list(best_at.values())
         for name, funnel in funnels.items():
             funnel["kept"] = sum(call.tool == name for call in kept)
-        calls_out = [
-            dataclasses.asdict(call)
-            | {"gain": round(gain, 4), "kept": call in kept, "context": self._around(ids, call)}
-            for call, gain in scored
+        scored = [
+            ScoredCall(**asdict(call), gain=round(gain, 4), kept=call in kept, context=self._context(ids, call))
+            for call, gain in gains.items()
         ]
-        return {
-            "number": number,
-            "text": self._wire.decode(self._wire.inserted(ids, kept)),
-            "calls": calls_out,
-            "funnel": funnels,
-        }
+        return Annotation(number, self._wire.decode(self._wire.inserted(ids, kept)), scored, funnels)
 
-    def _around(self, ids: list[int], call: Candidate) -> str:
-        before, after = ids[max(0, call.position - 12) : call.position], ids[call.position : call.position + 6]
-        return " ".join((self._wire.decode(before) + self._wire.written(call) + self._wire.decode(after)).split())
+    def candidates(
+        self, proposer: Proposer, ids: list[int], text: Text, seed: int
+    ) -> tuple[list[Candidate], dict[str, int]]:
+        """The distinct calls that ran, and the funnel so far."""
+        tool = proposer.tool
+        places = [] if tool.needs_date and not text.date else list(proposer.positions(ids))
+        samples = proposer.samples(places, seed)
+        run_once = cache(partial(tool.run, date=text.date))
+        calls = []
+        for position, argument in dict.fromkeys(samples):
+            if argument is None or (result := run_once(argument)) is None:
+                continue
+            # A marker inside a call would end it early when it is read back.
+            if not any(marker in argument + result for marker in (self._wire.closer, self._wire.arrow)):
+                calls.append(Candidate(tool.name, position, argument, result))
+        return calls, {"positions": len(places), "sampled": len(samples), "valid": len(calls)}
+
+    def _context(self, ids: list[int], call: Candidate) -> str:
+        before = self._wire.decode(ids[max(0, call.position - 12) : call.position])
+        after = self._wire.decode(ids[call.position : call.position + 6])
+        return " ".join((before + self._wire.written(call) + after).split())
 
 
 def annotate_all(
-    texts: Sequence[Text], journal: Path, ranks: Ranks, load: Callable[[], Any], make: Callable[[Any], Annotator]
-) -> list[Json]:
-    """Each rank takes one text a round. Texts that the journal already has are skipped."""
-
-    def reopen() -> set[int]:
-        write_jsonl(journal, rows := read_journal(journal))
-        return {row["number"] for row in rows}
-
-    done = ranks.once(reopen)
-    if todo := [number for number in range(len(texts)) if number not in done]:
-        with for_inference(model := ranks.each(load)):
-            annotator = ranks.each(lambda: make(model))
-            for start in tqdm(
-                range(0, len(todo), ranks.size), desc="Annotating", leave=False, disable=None if ranks.main else True
-            ):
-                mine = todo[start + ranks.rank : start + ranks.rank + 1]
-                rows = ranks.gather(ranks.each(lambda: [annotator.annotate(number, texts[number]) for number in mine]))  # noqa: B023
-                if ranks.main:
-                    append_journal(journal, sum(rows, []))
-                if ranks.stop_requested():
-                    raise Stopped(f"Stopped while annotating. Go on with: tooltune toolformer resume={journal.parent}")
-    return ranks.once(lambda: sorted(read_journal(journal), key=lambda row: row["number"]))
+    job: Job, texts: Sequence[Text], wire: Wire, tools: Sequence[TextTool], config: ToolformerConfig
+) -> list[Annotation]:
+    """One annotation for each text, in order. Texts that the run's journal already has are not annotated again."""
+    ranks = job.ranks
+    journal = job.run.path / "annotations.jsonl"
+    done = ranks.once(lambda: _reopen(journal))
+    if todo := [(number, text) for number, text in enumerate(texts) if number not in done]:
+        model = ranks.each(lambda: models.load(job.setup.spec(), job.setup.device).model)
+        with for_inference(model):
+            annotator = ranks.each(lambda: Annotator(model, wire, tools, config, job.setup.args.seed))
+            starts = range(0, len(todo), ranks.size)
+            for start in tqdm(starts, desc="Annotating", leave=False, disable=ranks.hides_progress):
+                _annotate_round(annotator, todo[start : start + ranks.size], journal, ranks)
+    rows = ranks.once(lambda: read_journal(journal))
+    return sorted(map(Annotation.from_json, rows), key=lambda annotation: annotation.number)
 
 
-def kept_calls(row: Json) -> list[Candidate]:
-    return [
-        Candidate(call["tool"], call["position"], call["argument"], call["result"])
-        for call in row["calls"]
-        if call["kept"]
-    ]
+def _reopen(journal: Path) -> set[int]:
+    """The numbers of the saved texts. Writing the rows again drops a line that a kill left unfinished."""
+    rows = read_journal(journal)
+    write_jsonl(journal, rows)
+    return {row["number"] for row in rows}
 
 
-def summary(rows: Sequence[Json]) -> Json:
+def _annotate_round(annotator: Annotator, texts: Sequence[tuple[int, Text]], journal: Path, ranks: Ranks) -> None:
+    """Each rank takes one of the texts, if there are enough."""
+    mine = texts[ranks.rank :: ranks.size]
+    parts = ranks.gather(ranks.each(lambda: [annotator.annotate(number, text) for number, text in mine]))
+    ranks.once(lambda: append_journal(journal, [asdict(annotation) for part in parts for annotation in part]))
+    if ranks.stop_requested():
+        raise Stopped("Stopped while annotating.")
+
+
+def summary(annotations: Sequence[Annotation]) -> dict[str, Json]:
     """For each tool: the funnel, and the best and worst calls."""
     tools = {}
-    for name in rows[0]["funnel"]:
-        totals: Counter[str] = Counter()
-        for row in rows:
-            totals.update(row["funnel"][name])
-        calls = sorted(
-            (call for row in rows for call in row["calls"] if call["tool"] == name), key=lambda call: -call["gain"]
-        )
-        shown = [{"gain": call["gain"], "context": call["context"]} for call in calls]
-        tools[name] = {
-            "funnel": {stage: totals[stage] for stage in FUNNEL},
-            "best": shown[:5],
-            "worst": shown[5:][::-1][:5],
-        }
+    for name in annotations[0].funnel:
+        funnel = {stage: sum(each.funnel[name][stage] for each in annotations) for stage in FUNNEL}
+        calls = [call for each in annotations for call in each.calls if call.tool == name]
+        calls.sort(key=lambda call: -call.gain)
+        shown = [{"gain": call.gain, "context": call.context} for call in calls]
+        rest = shown[_SHOWN_CALLS:]
+        tools[name] = {"funnel": funnel, "best": shown[:_SHOWN_CALLS], "worst": rest[::-1][:_SHOWN_CALLS]}
     return tools

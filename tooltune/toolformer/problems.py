@@ -34,7 +34,9 @@ def _item(number: int, row: Any) -> Item:
 
 
 def benchmark(name: str | Path, limit: int | None, wire: Wire) -> Benchmark:
-    path, items = Path(name).expanduser(), list[Item]()
+    """At most `limit` of a file's problems, each right if the number that the model writes is the answer."""
+    path = Path(name).expanduser()
+    items: list[Item] = []
     if not path.is_file():
         raise UsageError(f"{name} is not a file. Correct toolformer.problems.")
     for position, row, _ in entries(path, lambda row: isinstance(row, dict) and "question" in map(str.lower, row)):
@@ -50,10 +52,10 @@ def benchmark(name: str | Path, limit: int | None, wire: Wire) -> Benchmark:
     def judge(item: Item, reply: Reply) -> Verdict:
         answer = answer_in(wire.outside_calls(reply.text))
         right = answer is not None and abs(answer - item.expected[0]) < 1e-6
-        error = None if right else "format" if answer is None else "wrong number"
-        return Verdict(item.id, item.category, right, right, error, {"call_rate": float(bool(reply.calls))})
+        error = "format" if answer is None else "wrong number"
+        measures = {"call_rate": float(bool(reply.calls))}
+        return Verdict(item.id, item.category, right, right, None if right else error, measures)
 
     chosen = fixed_sample(items, limit)
-    return Benchmark(
-        "built-in problems" if path == SAMPLE else path.stem, "test", chosen, judge, len(chosen) < len(items)
-    )
+    title = "built-in problems" if path == SAMPLE else path.stem
+    return Benchmark(title, "test", chosen, judge, sampled=len(chosen) < len(items))

@@ -1,6 +1,7 @@
 """Reads the plain text to annotate."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,18 +30,21 @@ def _text_of(row: Any) -> str | None:
     return text if isinstance(text, str) and text.strip() else None
 
 
-def _lines(path: Path) -> Any:
+def _lines(path: Path) -> Iterator[tuple[str, str, None]]:
     with open_text(path) as file:
         yield from ((f"line {number}", line, None) for number, line in enumerate(file, 1) if line.strip())
 
 
 def read_texts(name: str | Path, limit: int | None = None) -> tuple[list[Text], Ledger]:
     """A text file has one text on each line. Records have `text`, and may have `date`; or they are GSM8K's."""
-    path, ledger, texts = Path(name).expanduser(), Ledger(), list[Text]()
+    path = Path(name).expanduser()
     if not path.is_file():
         raise UsageError(f"{name} is not a file. Name a text file, or JSON Lines with a text field.")
-    records = path.suffix in SUFFIXES and not path.name.endswith(".txt.gz")
-    for position, row, dropped in entries(path, lambda row: _text_of(row) is not None) if records else _lines(path):
+    holds_records = path.suffix in SUFFIXES and not path.name.endswith(".txt.gz")
+    rows = entries(path, lambda row: _text_of(row) is not None) if holds_records else _lines(path)
+    ledger = Ledger()
+    texts: list[Text] = []
+    for position, row, dropped in rows:
         ledger.read += 1
         if dropped or (text := _text_of(row)) is None:
             ledger.drop(Record(str(name), position), dropped or Dropped("no_text", "it has no text field"))
@@ -49,9 +53,8 @@ def read_texts(name: str | Path, limit: int | None = None) -> tuple[list[Text], 
         elif limit and len(texts) >= limit:
             ledger.drop(Record(str(name), position), Dropped("over_limit"))
         else:
-            texts.append(
-                Text(text.strip(), position, str(row["date"]) if isinstance(row, dict) and row.get("date") else None)
-            )
+            date = str(row["date"]) if isinstance(row, dict) and row.get("date") else None
+            texts.append(Text(text.strip(), position, date))
     ledger.kept = len(texts)
     ledger.require_some()
     return texts, ledger

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
 from tooltune.config import ToolformerConfig
 from tooltune.errors import UsageError, require_extra
 from tooltune.toolformer.texts import read_texts
 from tooltune.usercode import import_file
 
-MAX_EXPRESSION, MAX_RESULT, TIMEOUT_SECONDS = 200, 200, 10.0
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+MAX_EXPRESSION = 200
+MAX_RESULT = 200
+TIMEOUT_SECONDS = 10.0
+_OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -29,6 +30,12 @@ _THRESHOLDS = ("tau_s", "tau_f", "k", "m")
 
 @dataclass(frozen=True)
 class TextTool:
+    """The thresholds keep the paper's names.
+
+    Calls are sampled at the `k` likeliest places whose chance is above `tau_s`, `m` times at each. A call is kept if it
+    lowers the loss by `tau_f`.
+    """
+
     name: str
     function: Callable[[str], object]
     prompt: str
@@ -37,20 +44,28 @@ class TextTool:
     k: int = 5
     m: int = 5
 
+    @property
+    def needs_date(self) -> bool:
+        """Whether the result depends on the day when the text was written."""
+        return self.function is calendar
+
     def run(self, argument: str, date: str | None = None) -> str | None:
         """The result on one line, or None if the tool fails, hangs or has nothing to say."""
         results: list[object] = []
 
         def call() -> None:
             try:
-                results.append(calendar(argument, date) if self.function is calendar else self.function(argument))
+                results.append(calendar(argument, date) if self.needs_date else self.function(argument))
             except Exception:  # One candidate is lost, not the run.
                 results.append(None)
 
         thread = threading.Thread(target=call, daemon=True)
         thread.start()
         thread.join(TIMEOUT_SECONDS)
-        return " ".join(str(results[0]).split())[:MAX_RESULT] or None if results and results[0] is not None else None
+        if not results or results[0] is None:
+            return None
+        one_line = " ".join(str(results[0]).split())
+        return one_line[:MAX_RESULT] or None
 
 
 def _value(node: ast.expr) -> Fraction:
@@ -76,6 +91,7 @@ def calculator(expression: str) -> str:
 
 
 def calendar(argument: str, date: str | None = None) -> str:
+    """Says what day it is: `date`, or else today."""
     if argument.strip():
         raise ValueError("the calendar takes no input")
     day = datetime.date.fromisoformat(date[:10]) if date else datetime.date.today()
@@ -83,6 +99,7 @@ def calendar(argument: str, date: str | None = None) -> str:
 
 
 def search_in(corpus: str | None) -> Callable[[str], str | None]:
+    """A BM25 search over the passages of this file."""
     if corpus is None:
         raise UsageError("The search tool needs passages to search. Pass toolformer.corpus=FILE.")
     require_extra("search", "bm25s")
@@ -108,7 +125,7 @@ def _prompt(name: str) -> str:
     return (Path(__file__).parent / "data" / f"{name}.txt").read_text(encoding="utf-8").strip()
 
 
-def _users(spec: str) -> TextTool:
+def _users_tool(spec: str) -> TextTool:
     file, _, name = spec.rpartition(":")
     if not file:
         raise UsageError(f"{spec} is not a tool. Use calculator, calendar, search, or FILE.py:FUNCTION.")
@@ -121,12 +138,12 @@ def _users(spec: str) -> TextTool:
             f"The docstring of {name} is its few-shot prompt. "
             f"Give it Input: and Output: lines, with calls written [{name}(…)]."
         )
-    return TextTool(
-        name, function, prompt, **{key: getattr(function, key) for key in _THRESHOLDS if hasattr(function, key)}
-    )
+    thresholds = {key: getattr(function, key) for key in _THRESHOLDS if hasattr(function, key)}
+    return TextTool(name, function, prompt, **thresholds)
 
 
 def load_tools(config: ToolformerConfig) -> list[TextTool]:
+    """The tools that the settings name. A threshold that is set there overrides each tool's own."""
     built_in: dict[str, Callable[[], TextTool]] = {
         "calculator": lambda: TextTool(
             "Calculator", calculator, _prompt("calculator"), tau_s=0.0, tau_f=0.5, k=20, m=10
@@ -135,7 +152,7 @@ def load_tools(config: ToolformerConfig) -> list[TextTool]:
         "search": lambda: TextTool("Search", search_in(config.corpus), _prompt("search")),
     }
     given = {key: getattr(config, key) for key in _THRESHOLDS if getattr(config, key) is not None}
-    tools = [replace(built_in[spec]() if spec in built_in else _users(spec), **given) for spec in config.tools]
+    tools = [replace(built_in[spec]() if spec in built_in else _users_tool(spec), **given) for spec in config.tools]
     if len({tool.name for tool in tools}) < len(tools):
         raise UsageError("Two of toolformer.tools have the same name. Rename one.")
     return tools

@@ -1,113 +1,156 @@
-"""The epoch hook: saves, scores, keeps the best adapter, and stops on a signal."""
+"""The epoch hook: saves, scores, keeps the best adapter, and stops on a signal.
+
+A step here is an optimizer step, as in the trainer.
+"""
 
 import logging
+import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from tooltune.errors import Stopped, first_line
+from tooltune.errors import Stopped, first_line, is_disk_full
 from tooltune.files import replace_folder
-from tooltune.reporting.tracker import Tracker
-from tooltune.runs import Run
+from tooltune.generation import adapters
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.models import LoadedModel
+from tooltune.generation.pretrained import pinned
+from tooltune.records import BestEpoch, LossPoint, ScoringFailure
+from tooltune.trace import Json
+from tooltune.training.job import Job
+from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer
 
 log = logging.getLogger(__name__)
 
-# Scores the model as it is after this epoch and step, and gives the figure that picks the best epoch.
-Score = Callable[[int, int], float]
-
 
 class EpochHook(TrainerCallback):
     def __init__(
-        self,
-        trainer: TreeTrainer,
-        run: Run,
-        tracker: Tracker,
-        score: Score | None,
-        describe: Callable[[Path, int, int], None],
+        self, job: Job, trainer: TreeTrainer, loaded: LoadedModel, scorer: RunScorer | None, card_facts: Json
     ) -> None:
-        self._trainer, self._run, self._tracker, self._score, self._describe = trainer, run, tracker, score, describe
-        self._ranks = trainer.ranks
+        self._job = job
+        self._ranks = job.ranks
+        self._record = job.run.record
+        self._trainer = trainer
+        self._loaded = loaded
+        self._scorer = scorer
+        self._card_facts = card_facts
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._run.metrics["history"] = [
-            row for row in self._run.metrics.get("history", []) if row["step"] <= state.global_step
-        ]
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        step = state.global_step
+        # Steps after the checkpoint are trained again.
+        self._record.history = tuple(point for point in self._record.history if point.optimizer_step <= step)
         # Before the first step, or on a resume from a checkpoint whose scoring was cut short.
-        if state.global_step % len(self._trainer.steps) == 0 or state.global_step == state.max_steps:
-            self._close_epoch(state.global_step)
-        shown = None if self._ranks.main else True
-        self._bar = tqdm(total=state.max_steps, initial=state.global_step, desc="Training", leave=False, disable=shown)
+        if step % len(self._trainer.steps) == 0 or step == state.max_steps:
+            self._close_epoch(step)
+        self._bar = tqdm(
+            total=state.max_steps, initial=step, desc="Training", leave=False, disable=self._ranks.hides_progress
+        )
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-        if "loss" in logs:
-            row = {"step": state.global_step, **{key: logs[key] for key in ("epoch", "loss", "learning_rate")}}
-            self._run.metrics["history"].append(row)
-            self._tracker.step(row | self._trainer.throughput())
-            self._bar.set_postfix(loss=f"{logs['loss']:.3f}")
-            if self._bar.disable:
-                log.info("Step %d of %d: loss %.3f", state.global_step, state.max_steps, logs["loss"])
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
+    ) -> None:
+        if "loss" not in logs:
+            return
+        point = LossPoint(
+            optimizer_step=state.global_step,
+            epoch=logs["epoch"],
+            loss=logs["loss"],
+            learning_rate=logs["learning_rate"],
+        )
+        self._record.history += (point,)
+        self._job.tracker.loss(point, self._trainer.throughput())
+        self._bar.set_postfix(loss=f"{point.loss:.3f}")
+        if self._bar.disable:
+            log.info("Step %d of %d: loss %.3f", state.global_step, state.max_steps, point.loss)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._bar.update()
         control.should_log |= state.global_step in (1, state.max_steps)
         if self._ranks.stop_requested():
             self._trainer.save_checkpoint()
-            self._save_metrics()
-            raise Stopped(
-                f"Stopped at step {state.global_step}, which is saved. "
-                f"Go on with: tooltune train resume={self._run.path}"
-            )
+            self._save_record()
+            raise Stopped(f"Stopped at step {state.global_step}, which is saved.")
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._save_metrics()
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        self._save_record()
 
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._trainer.save_checkpoint()  # First, so that nothing that goes wrong in scoring can lose training.
-        self._save_metrics()
+        self._save_record()
         self._close_epoch(state.global_step)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._bar.close()
 
-    def _save_metrics(self) -> None:
-        self._run.metrics["throughput"] = self._trainer.throughput() or self._run.metrics.get("throughput", {})
-        self._ranks.once(self._run.save)
+    def _save_record(self) -> None:
+        self._record.throughput = self._trainer.throughput() or self._record.throughput
+        self._ranks.once(self._job.run.save)
 
     def _close_epoch(self, step: int) -> None:
-        metrics, epoch = self._run.metrics, -(-step // len(self._trainer.steps))
-        if epoch <= metrics.get("epochs_closed", -1):
+        """Scores the epoch that ends at this step, and keeps its adapter if it is the best so far."""
+        epoch = math.ceil(step / len(self._trainer.steps))
+        if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
-        score = self._scored(epoch, step)
-        best = metrics.get("best", {}).get("score")
-        if epoch and (best is None or (score is not None and score >= best)):
-            self.save_adapter(self._run.adapter, epoch, step)
-            metrics["best"] = {"epoch": epoch, "step": step, "score": score}
-        metrics["epochs_closed"] = epoch
-        self._save_metrics()
+        score = self._score(epoch, step)
+        if epoch > 0 and self._beats_the_best(score):
+            self._save_adapter(self._job.run.adapter, epoch, step)
+            self._record.best = BestEpoch(epoch=epoch, optimizer_step=step, score=score)
+        self._record.epochs_closed = epoch
+        self._save_record()
 
-    def _scored(self, epoch: int, step: int) -> float | None:
+    def _beats_the_best(self, score: float | None) -> bool:
+        """A tie goes to the later epoch, and so does a choice between epochs that have no score."""
+        best = self._record.best
+        if best is None or best.score is None:
+            return True
+        return score is not None and score >= best.score
+
+    def _score(self, epoch: int, step: int) -> float | None:
+        """None if nothing is scored, or if scoring fails: that must not cost the training."""
+        if self._scorer is None:
+            return None
         try:
-            return self._score(epoch, step) if self._score else None
-        except Stopped:
-            raise
+            with self._model_to_score(epoch, step) as model:
+                return self._scorer.score_epoch(model, epoch, step)
         except Exception as error:
+            if isinstance(error, Stopped) or is_disk_full(error):
+                raise
             log.warning("Scoring epoch %d failed, and training goes on: %s", epoch, first_line(error))
-            self._run.metrics.setdefault("scoring_failures", []).append({"epoch": epoch, "error": first_line(error)})
+            self._record.scoring_failures += (ScoringFailure(epoch=epoch, error=first_line(error)),)
             return None
 
-    def save_adapter(self, folder: Path, epoch: int, step: int) -> None:
+    @contextmanager
+    def _model_to_score(self, epoch: int, step: int) -> Iterator[LoadedModel | ModelSpec]:
+        if not self._trainer.is_fsdp_enabled:
+            yield self._loaded
+            return
+        # Sharded ranks cannot generate at their own pace, so each loads a whole copy.
+        copy = self._job.run.path / ".scored"
+        self._save_adapter(copy, epoch, step)
+        try:
+            yield self._job.setup.spec(copy)
+        finally:
+            self._ranks.once(lambda: shutil.rmtree(copy))
+
+    def _save_adapter(self, folder: Path, epoch: int, step: int) -> None:
+        """Written out of sight and then renamed, so that an adapter is whole or absent."""
         partial = folder.with_name(f".{folder.name}.partial")
         self._ranks.once(lambda: shutil.rmtree(partial, ignore_errors=True))
         self._trainer.save_model(str(partial), _internal_call=True)
+        self._ranks.once(lambda: self._describe_adapter(partial, epoch, step))
+        self._ranks.once(lambda: replace_folder(partial, folder))
 
-        def finish() -> None:
-            (partial / "README.md").unlink(missing_ok=True)  # PEFT's blank card.
-            self._describe(partial, epoch, step)
-            replace_folder(partial, folder)
-
-        self._ranks.once(finish)
+    def _describe_adapter(self, folder: Path, epoch: int, step: int) -> None:
+        setup = self._job.setup
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card.
+        setup.tokenizer.chat_template = setup.fmt.chat_template
+        setup.tokenizer.save_pretrained(folder)
+        facts = {"stops": self._loaded.stops, "epoch": epoch, "step": step, **self._card_facts}
+        adapters.write_card(folder, pinned(setup.model), setup.target, setup.fmt, **facts)

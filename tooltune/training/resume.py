@@ -1,12 +1,19 @@
 """Opens a run folder: a new one, or an earlier one whose settings and data have not changed."""
 
-import dataclasses
-from typing import Any
+import logging
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
 
-from tooltune.config import Config, flatten
+from tooltune.config import C, Config, flatten
 from tooltune.errors import UsageError
-from tooltune.runs import Run
+from tooltune.files import file_digest
+from tooltune.records import RunRecord
+from tooltune.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
+
+log = logging.getLogger(__name__)
 
 # These change no result. The batch sizes are compared as traces per step, so the number of ranks may change.
 _FREE = {
@@ -14,7 +21,6 @@ _FREE = {
     "resume",
     "dry_run",
     "sharing.token_budget",
-    "sharing.attention",
     "eval.batch_size",
     "eval.bfcl_dir",
     "trainer.logging_steps",
@@ -25,37 +31,103 @@ _FREE = {
     "trainer.per_device_train_batch_size",
     "trainer.gradient_accumulation_steps",
 }
+_FIXED_FACTS = ("model", "target", "traces_per_step", "token_hash")
 
 
-def check_settings(config: Config) -> None:
-    if config.resume is None:
+@contextmanager
+def where_it_began(config: C) -> Iterator[C]:
+    """On a resume, works in the directory that the run's relative paths start from. Gives the config to use there."""
+    if config.resume is None or not is_run(config.resume):
+        yield config
         return
-    then, now = flatten(Run.open(config.resume).settings()), flatten(dataclasses.asdict(config))
-    defaults = flatten(dataclasses.asdict(type(config)()))  # For keys that a later release added.
-    then = defaults | then
+    run = Run.open(config.resume)
+    settings = read_settings(run.path)
+    directory = _first_directory(run, settings)
+    if directory == Path.cwd():
+        yield config
+        return
+    log.info("The run's relative paths are read from %s.", directory)
+    # Paths that were typed just now are relative to where the user stands.
+    config = replace(config, resume=str(run.path.resolve()))
+    if config.eval.bfcl_dir and config.eval.bfcl_dir != settings["eval"]["bfcl_dir"]:
+        bfcl_dir = Path(config.eval.bfcl_dir).expanduser().resolve()
+        config = replace(config, eval=replace(config.eval, bfcl_dir=str(bfcl_dir)))
+    with chdir(directory):
+        yield config
+
+
+def _first_directory(run: Run, settings: Json) -> Path:
+    """The recorded one, unless the project has moved since. Then it is the one that holds the run's inputs."""
+    known = [run.record.started_in, _above_output(run.path, settings["output_dir"]), Path.cwd()]
+    candidates = list(dict.fromkeys(Path(each) for each in known if each and Path(each).is_dir()))
+    if len(candidates) == 1:
+        return candidates[0]
+    relative = {file: sha256 for file, sha256 in _hashes(run.record).items() if not Path(file).is_absolute()}
+
+    def evidence(directory: Path) -> tuple[int, int, bool]:
+        present = [file for file in relative if (directory / file).is_file()]
+        unchanged = [file for file in present if file_digest(directory / file) == relative[file]]
+        return len(unchanged), len(present), (directory / settings["model"]["name"]).is_dir()
+
+    return max(candidates, key=evidence)
+
+
+def _above_output(folder: Path, output_dir: str) -> Path | None:
+    """The directory from which a relative output_dir leads to this folder. It moves with the project."""
+    parts = Path(output_dir).parts
+    whole = folder.resolve()
+    if not parts or Path(output_dir).is_absolute() or whole.parts[-len(parts) :] != parts:
+        return None
+    return whole.parents[len(parts) - 1]
+
+
+def check_folder(config: Config, claim: Claim) -> None:
+    """A new run needs a free folder. A resumed one needs its own to itself, and the settings that it began with."""
+    if config.resume is None:
+        refuse_used(config.output_dir)
+        return
+    defaults = flatten(asdict(type(config)()))  # For keys that a later release added.
+    then = defaults | flatten(read_settings(config.resume))
+    now = flatten(asdict(config))
     if changed := sorted(key for key in (then.keys() | now.keys()) - _FREE if then.get(key) != now.get(key)):
         listed = "; ".join(f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed)
         raise UsageError(
             f"{config.resume} cannot go on with other settings: {listed}. Restore them, or start a new run."
         )
+    _take(claim, Path(config.resume).expanduser())
 
 
-def open_run(config: Config, **facts: Any) -> Run:
-    """On a resume, the facts must be the same as when the run began."""
+def open_run(config: Config, facts: RunRecord, claim: Claim) -> Run:
+    """`facts` describe the model and the data. On a resume they must be the same as when the run began."""
+    if config.resume and is_run(config.resume):
+        run = Run.open(config.resume)
+        _check_facts(config.resume, run.record, facts)
+        return run
+    # A resumed run may have been killed before it had a record. It then begins again in the same folder.
+    settings = asdict(replace(config, resume=None))
+    facts = facts.model_copy(update={"started_in": str(Path.cwd())})
+    run = Run.create(config.resume or config.output_dir, settings, facts)
     if config.resume is None:
-        return Run.create(config, **facts)
-    run = Run.open(config.resume)
-    then, now = _hashes(run.metrics.get("inputs", [])), _hashes(facts["inputs"])
-    if changed := sorted(file for file in then.keys() | now.keys() if then.get(file) != now.get(file)):
-        raise UsageError(f"{changed[0]} has changed since {config.resume} began. Restore it, or start a new run.")
-    for name, value in facts.items():
-        if name != "inputs" and run.metrics.get(name) != value:
-            raise UsageError(
-                f"{config.resume} began with {name.replace('_', ' ')} {run.metrics.get(name)}, which is now {value}. "
-                "Restore that, or start a new run."
-            )
+        _take(claim, run.path)
     return run
 
 
-def _hashes(inputs: list[Json]) -> dict[str, str]:
-    return {file: value for source in inputs for file, value in source["sha256"].items()}
+def _take(claim: Claim, folder: Path) -> None:
+    claim.take(folder, "training", "It is training there. Wait for it to end, or stop it first.")
+
+
+def _check_facts(name: str, then: RunRecord, now: RunRecord) -> None:
+    old = _hashes(then)
+    new = _hashes(now)
+    if changed := sorted(file for file in old.keys() | new.keys() if old.get(file) != new.get(file)):
+        raise UsageError(f"{changed[0]} has changed since {name} began. Restore it, or start a new run.")
+    for fact in _FIXED_FACTS:
+        if getattr(then, fact) != getattr(now, fact):
+            raise UsageError(
+                f"{name} began with {fact.replace('_', ' ')} {getattr(then, fact)}, "
+                f"which is now {getattr(now, fact)}. Restore that, or start a new run."
+            )
+
+
+def _hashes(record: RunRecord) -> dict[str, str]:
+    return {file: sha256 for source in record.inputs for file, sha256 in source.sha256.items()}

@@ -1,0 +1,69 @@
+"""Names the folder of an evaluation after all that shapes its predictions.
+
+So the same command goes on where it stopped, and another never mixes in. Users have folders under these names, so the
+text that is hashed is a stored format. It is spelled out here, and does not follow the classes that it describes.
+"""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tooltune.config import EndpointConfig, EvalConfig
+from tooltune.files import digest, file_digest
+from tooltune.generation.adapters import ModelSpec
+from tooltune.records import ScoredModel
+from tooltune.scoring.items import Benchmark, Item
+from tooltune.trace import Tool, Trace, Turn
+
+
+def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
+    """What tells this model from any other: its settings, and its weights' hashes or its address."""
+    model = {key: getattr(spec.model, key) for key in ("name", "revision", "bits", "dtype", "trust_remote_code")}
+    target = {"name": spec.target.name, "trigger": spec.target.trigger}
+    if endpoint.url:
+        address = {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}
+        return ScoredModel(model=model, target=target, endpoint=address)
+    folder = spec.adapter or Path(spec.model.name)
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])
+    return ScoredModel(model=model, target=target, weights={file.name: file_digest(file) for file in files})
+
+
+def evaluation_name(model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark) -> str:
+    shown = [_trace_text(trace) for trace in examples]
+    wording = [config.guided, config.shots, config.shots_by, config.max_new_tokens, shown]
+    items = [item_text(item) for item in benchmark.items]
+    return f"{benchmark.split}-{digest([model.to_json(), wording, items])[:8]}"
+
+
+def item_text(item: Item) -> str:
+    return (
+        f"Item(id={item.id!r}, category={item.category!r}, "
+        f"tools={_tools_text(item.tools)}, turns={_turns_text(item.turns)}, "
+        f"expected={item.expected!r}, functions={item.functions!r})"
+    )
+
+
+def _trace_text(trace: Trace) -> str:
+    return f"Trace(id={trace.id!r}, tools={_tools_text(trace.tools)}, turns={_turns_text(trace.turns)})"
+
+
+def _tools_text(tools: Sequence[Tool]) -> str:
+    return _tuple_text(
+        f"Tool(name={tool.name!r}, description={tool.description!r}, parameters={tool.parameters!r})" for tool in tools
+    )
+
+
+def _turns_text(turns: Sequence[Turn]) -> str:
+    return _tuple_text(map(_turn_text, turns))
+
+
+def _turn_text(turn: Turn) -> str:
+    calls = _tuple_text(f"Call(name={call.name!r}, arguments={call.arguments!r})" for call in turn.calls)
+    return (
+        f"Turn(role={turn.role!r}, content={turn.content!r}, calls={calls}, "
+        f"thought={turn.thought!r}, weight={turn.weight!r})"
+    )
+
+
+def _tuple_text(members: Iterable[str]) -> str:
+    texts = list(members)
+    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"

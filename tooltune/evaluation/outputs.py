@@ -1,0 +1,74 @@
+"""`tooltune score`: BFCL verdicts for predictions that were made anywhere, with no model."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tooltune.data_prep.containers import entries
+from tooltune.errors import UsageError, did_you_mean
+from tooltune.formats.base import Format
+from tooltune.records import EvalRecord
+from tooltune.scoring import bfcl
+from tooltune.scoring.checker import judge
+from tooltune.scoring.items import Verdict
+from tooltune.scoring.predictions import from_row
+from tooltune.scoring.stats import tally
+from tooltune.trace import Json
+
+log = logging.getLogger(__name__)
+
+
+def read_predictions(path: Path) -> list[tuple[str, Json]]:
+    """Each row, after the place where it stands in the file."""
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Name a predictions.jsonl.")
+    rows = list(_checked_rows(path))
+    if not rows:
+        raise UsageError(f"{path} holds no predictions. Name a predictions.jsonl.")
+    return rows
+
+
+def _checked_rows(path: Path) -> Iterator[tuple[str, Json]]:
+    for position, row, dropped in entries(path, lambda row: isinstance(row, dict) and "id" in row):
+        where = f"{path}, {position}"
+        if dropped or not isinstance(row, dict) or not isinstance(row.get("id"), str):
+            why = dropped.detail if dropped else "it has no id"
+            raise UsageError(f"{where} is not a prediction ({why}). Correct it.")
+        if row.get("status") not in (None, "ok", "cut_off", "failed"):
+            raise UsageError(f"{where} has status {row['status']!r}. Use ok, cut_off or failed.")
+        yield where, row
+
+
+def judge_predictions(rows: Sequence[tuple[str, Json]], data: bfcl.Bfcl, fmt: Format | None) -> list[Verdict]:
+    """With a format, each row's text is parsed in it. Otherwise the row must give its calls."""
+    items = {item.id: item for item in data.everything()}
+    verdicts = []
+    for where, row in rows:
+        item = items.get(row["id"])
+        if item is None:
+            hint = did_you_mean(row["id"], items)
+            raise UsageError(
+                f"{where}: {data.name} has no item {row['id']}.{hint} For another version, pass --bfcl-dir."
+            )
+        reply = from_row(row)
+        if fmt and isinstance(row.get("text"), str):
+            reply = replace(fmt.parse(reply.text), status=reply.status)
+        elif "calls" not in row and reply.status != "failed":
+            raise UsageError(f"{where} has no calls. Give calls, or give text and pass --target.")
+        verdicts.append(judge(item, reply))
+    return verdicts
+
+
+def summarise(name: str, verdicts: Sequence[Verdict], data: bfcl.Bfcl) -> EvalRecord:
+    """Tallies the verdicts, and warns of items that have two of them or none."""
+    ids = {verdict.id for verdict in verdicts}
+    if len(ids) < len(verdicts):
+        log.warning("%d predictions repeat an id. The table counts each of them.", len(verdicts) - len(ids))
+    splits = {bfcl.split_of(each) for each in ids}
+    split = splits.pop() if len(splits) == 1 else "all"
+    categories = tally(verdicts)
+    missing = len(data.benchmark(list(categories), split, None).items) - len(ids)
+    if missing:
+        log.warning("%d items of these categories have no prediction, and are not counted.", missing)
+    return EvalRecord(name=name, benchmark=data.name, split=split, sampled=missing > 0, categories=categories)

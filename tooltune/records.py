@@ -1,0 +1,189 @@
+"""What metrics.json holds, as typed records."""
+
+import re
+from collections import Counter
+from enum import StrEnum
+from statistics import fmean
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tooltune.trace import Json
+
+# Of metrics.json, tooltune.json and study.json.
+FORMAT_VERSION = 1
+
+VerdictKind = Literal["official", "strict"]
+VERDICT_KINDS: tuple[VerdictKind, ...] = ("official", "strict")
+
+
+class Record(BaseModel):
+    """Is written back as it was read: keys that it lacked stay out, and keys of a later release stay in.
+
+    Only fields that were given or assigned are written. So sequences are tuples, which cannot change in place.
+    """
+
+    model_config = ConfigDict(extra="allow", validate_by_name=True, serialize_by_alias=True)
+
+    def to_json(self) -> Json:
+        return self.model_dump(mode="json", exclude_unset=True)
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    FINISHED = "finished"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+class Stage(StrEnum):
+    """Which model an evaluation scored: the one in training after some epoch, or one loaded from disk."""
+
+    EPOCH = "epoch"
+    SAVED = "saved"
+
+
+class Counts(Record):
+    """The verdicts of one category. `correct` counts the official ones."""
+
+    correct: int
+    strict: int
+    total: int
+    errors: dict[str, int]
+
+    @property
+    def measures(self) -> dict[str, float]:
+        """The means of whatever else the benchmark measures, such as argument F1."""
+        return self.model_extra or {}
+
+    def passed(self, kind: VerdictKind) -> int:
+        return self.strict if kind == "strict" else self.correct
+
+    def rate(self, kind: VerdictKind) -> float:
+        return self.passed(kind) / self.total
+
+
+class EvalRecord(Record):
+    """One model's scores on one benchmark. `name` is its folder under eval/, and epoch 0 is the base model."""
+
+    name: str
+    epoch: int | None = None
+    optimizer_step: int | None = Field(default=None, alias="step")
+    # Heads the scores where the epoch would not say what was scored.
+    variant: str | None = None
+    benchmark: str
+    split: str
+    sampled: bool = False
+    guided: str = "off"
+    shots: int = 0
+    categories: dict[str, Counts]
+    # Where the split is `all`: the same counts over the test items alone.
+    test_part: dict[str, Counts] | None = None
+
+    @property
+    def stage(self) -> Stage:
+        """Version 1 stores the stage only in the name; see `epoch_eval_name`."""
+        return Stage.EPOCH if re.fullmatch(r"(own-)?epoch-\d+", self.name) else Stage.SAVED
+
+    @property
+    def score(self) -> float:
+        """The mean of the categories' strict rates, which picks the best epoch and ranks a sweep."""
+        return fmean(counts.rate("strict") for counts in self.categories.values())
+
+    @property
+    def errors(self) -> Counter[str]:
+        """How often each kind of error was made, over all categories."""
+        errors: Counter[str] = Counter()
+        for counts in self.categories.values():
+            errors.update(counts.errors)
+        return errors
+
+
+def epoch_eval_name(epoch: int, own_traces: bool) -> str:
+    prefix = "own-" if own_traces else ""
+    return f"{prefix}epoch-{epoch}"
+
+
+class BestEpoch(Record):
+    """The epoch that is kept in adapter/. It has no score if none was measured."""
+
+    epoch: int
+    optimizer_step: int = Field(alias="step")
+    score: float | None
+
+
+class LossPoint(Record):
+    optimizer_step: int = Field(alias="step")
+    epoch: float
+    loss: float
+    learning_rate: float
+
+
+class ScoringFailure(Record):
+    epoch: int
+    error: str
+
+
+class StartingModel(Record):
+    name: str
+    revision: str | None
+
+
+class InputRecord(Record):
+    """One source of data. `sha256` maps each of its files to the hash of the content."""
+
+    name: str
+    public: bool
+    license: str | None
+    sha256: dict[str, str]
+    trained_on: bool = True
+
+
+class ScoredModel(Record):
+    """What a folder made by `eval` is about: a local model with the hashes of its weights, or an endpoint."""
+
+    model: Json
+    target: Json
+    weights: dict[str, str] | None = None
+    endpoint: Json | None = None
+
+    @property
+    def name(self) -> str:
+        at_endpoint = self.endpoint["model"] if self.endpoint else None
+        return at_endpoint or self.model["name"]
+
+
+class RunRecord(Record):
+    """The whole of metrics.json. A training run has `model` and `target`; a folder made by `eval` has `subject`."""
+
+    format_version: int = FORMAT_VERSION
+    versions: dict[str, str] = {}
+    status: Status = Status.RUNNING
+    subject: ScoredModel | None = None
+    model: StartingModel | None = None
+    target: str | None = None
+    # The working directory, against which the settings' relative paths are read.
+    started_in: str | None = None
+    inputs: tuple[InputRecord, ...] = ()
+    traces_per_step: int | None = None
+    token_hash: str | None = None
+    evals: tuple[EvalRecord, ...] = ()
+    wandb_id: str | None = None
+    # For each Toolformer tool, how many calls reached each stage of annotation.
+    toolformer: dict[str, dict[str, int]] | None = None
+    history: tuple[LossPoint, ...] = ()
+    # The last epoch that was scored and weighed against the best.
+    epochs_closed: int | None = None
+    throughput: dict[str, float] = {}
+    best: BestEpoch | None = None
+    scoring_failures: tuple[ScoringFailure, ...] = ()
+    score: float | None = None
+
+    @property
+    def model_name(self) -> str | None:
+        described = self.subject or self.model
+        return described.name if described else None
+
+    @property
+    def target_name(self) -> str | None:
+        return self.subject.target["name"] if self.subject else self.target

@@ -1,0 +1,1 @@
+"""Runs a policy against environments: the batched loop, its journal, and its split across ranks."""

@@ -1,0 +1,54 @@
+"""What a policy is run against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+from tooltune.scoring.items import Benchmark, Item, Judge, Verdict
+from tooltune.trace import Reply, Tool, Turn
+
+
+class Environment(Protocol):
+    """Answers a model's replies, and judges them at the end. Each attempt gets a fresh one."""
+
+    tools: tuple[Tool, ...]
+
+    def start(self) -> tuple[Turn, ...]:
+        """The conversation up to the model's first reply."""
+
+    def step(self, reply: Reply) -> tuple[Turn, ...] | None:
+        """The turns that follow this reply, such as results or the user's next message. None ends the episode."""
+
+    def verdict(self) -> Verdict:
+        """Asked once, when the episode is over, also if a limit or a failure cut it short."""
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    make_environment: Callable[[], Environment]
+
+
+class SingleStep:
+    """A benchmark item as an environment: the true history, one reply, and the benchmark's verdict on it."""
+
+    _reply: Reply
+
+    def __init__(self, item: Item, judge: Judge) -> None:
+        self.tools = item.tools
+        self._item = item
+        self._judge = judge
+
+    def start(self) -> tuple[Turn, ...]:
+        return self._item.turns
+
+    def step(self, reply: Reply) -> None:
+        self._reply = reply
+
+    def verdict(self) -> Verdict:
+        return self._judge(self._item, self._reply)
+
+
+def single_step_tasks(benchmark: Benchmark) -> list[Task]:
+    return [Task(item.id, partial(SingleStep, item, benchmark.judge)) for item in benchmark.items]

@@ -1,0 +1,68 @@
+"""A rollout that the ranks share, that is saved as it goes, and that goes on after a stop."""
+
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+
+from tqdm import tqdm
+
+from tooltune.errors import Stopped
+from tooltune.generation.request import PolicySource
+from tooltune.ranks import Ranks
+from tooltune.rollouts.environments import Task
+from tooltune.rollouts.journal import Journal
+from tooltune.rollouts.loop import AttemptKey, Episode, Prompting, rollout
+
+
+@dataclass(frozen=True)
+class ResumableRollout:
+    """With several ranks, each ends `batch_size` episodes before they meet to save them."""
+
+    ranks: Ranks
+    attempts: int
+    max_steps: int
+    prompting: Prompting
+    batch_size: int
+
+    def run(self, source: PolicySource, tasks: Sequence[Task], journal: Journal, title: str) -> list[Episode]:
+        """Every episode, saved or new, in the order of the tasks. Raises `Stopped` after a signal."""
+        ranks = self.ranks
+        episodes = {episode.key: episode for episode in ranks.once(lambda: journal.reopen(tasks))}
+        wanted = [(task.id, number) for task in tasks for number in range(self.attempts)]
+        missing = [key for key in wanted if key not in episodes]
+        unfinished = {task_id for task_id, _ in missing}
+        todo = [task for task in tasks if task.id in unfinished]
+        # Whole tasks are dealt out, because the attempts at one share their prompt.
+        mine = todo if source.collective else todo[ranks.rank :: ranks.size]
+
+        with (
+            tqdm(total=len(missing), desc=title, leave=False, disable=ranks.hides_progress) as bar,
+            closing(self._play(source, mine, set(episodes))) as new,
+        ):
+            while ended := self._meet(new, source.collective):
+                ranks.once(lambda: journal.append(ended))
+                episodes |= {episode.key: episode for episode in ended}
+                bar.update(len(ended))
+                if ranks.stop_requested():
+                    raise Stopped("Stopped while scoring.")
+
+        in_order = [episodes[key] for key in wanted]
+        ranks.once(lambda: journal.rewrite(in_order))
+        return in_order
+
+    def _play(
+        self, source: PolicySource, tasks: Sequence[Task], saved: set[AttemptKey]
+    ) -> Generator[Episode, None, None]:
+        if not tasks:
+            return
+        with source.open() as policy:
+            yield from rollout(policy, tasks, self.attempts, self.max_steps, self.prompting, skip=saved)
+
+    def _meet(self, new: Iterator[Episode], collective: bool) -> list[Episode]:
+        """The next episodes of all ranks. A rank with none left still comes, until all are through."""
+        count = 1 if self.ranks.size == 1 else self.batch_size
+        mine = self.ranks.each(lambda: list(islice(new, count)))
+        if collective:
+            return mine
+        return [episode for part in self.ranks.gather(mine) for episode in part]

@@ -1,0 +1,106 @@
+"""A training job: what is checked before it starts, and what is kept up to date while it runs."""
+
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+from trl import SFTConfig
+
+from tooltune.config import Config, ModelConfig, SharingConfig, TargetConfig
+from tooltune.errors import RunError, Stopped, UsageError, is_disk_full
+from tooltune.formats.base import Format
+from tooltune.generation import adapters
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.pretrained import pinned
+from tooltune.generation.tokenizers import load_format
+from tooltune.ranks import Ranks
+from tooltune.records import StartingModel
+from tooltune.reporting import html
+from tooltune.reporting.tracker import Tracker, tracking
+from tooltune.runs import Claim, Run
+from tooltune.training import options, resume
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is to be trained, and how. No weights are loaded yet."""
+
+    model: ModelConfig
+    target: TargetConfig
+    lora: dict[str, Any]
+    trainer: Mapping[str, Any]
+    sharing: SharingConfig
+    args: SFTConfig
+    tokenizer: PreTrainedTokenizerBase
+    fmt: Format
+
+    @property
+    def device(self) -> torch.device:
+        return options.device_for(self.trainer)
+
+    @property
+    def starting_model(self) -> StartingModel:
+        return StartingModel(name=self.model.name, revision=pinned(self.model).revision)
+
+    def spec(self, adapter: Path | None = None) -> ModelSpec:
+        """The base model, or an adapter of this job on it, to load afresh from disk."""
+        if adapter is None:
+            return ModelSpec(self.model, self.target)
+        return replace(adapters.find(str(adapter), self.model, self.target, any_kind=True), model=self.model)
+
+
+@dataclass(frozen=True)
+class Job:
+    setup: Setup
+    ranks: Ranks
+    run: Run
+    tracker: Tracker
+
+
+def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
+    """Refuses all that can be refused before data or weights are read."""
+    ranks.once(lambda: resume.check_folder(config, claim))
+    args = ranks.each(lambda: options.sft_config(config))
+    options.lora_config(config.lora, config.model)
+    if config.eval.endpoint.url:
+        raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
+    tokenizer, fmt = ranks.each(lambda: load_format(ModelSpec(config.model, config.target)))
+    return Setup(config.model, config.target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
+
+
+@contextmanager
+def running(command: str, config: Config, setup: Setup, ranks: Ranks, run: Run) -> Iterator[Job]:
+    """However the block ends, the run's status, its report and the tracker are brought up to date."""
+    go_on = f"tooltune {command} resume={run.path}"
+    try:
+        with ExitStack() as stack:
+            if ranks.main:
+                stack.callback(html.write, [run], run.path / "report.html")
+                stack.enter_context(run.keeping_status())
+            stack.callback(_record_score, run)
+            tracker = stack.enter_context(tracking(config.tracker, asdict(config), run, ranks.main))
+            with ranks.catching_signals():
+                yield Job(setup, ranks, run, tracker)
+            tracker.adapter(run.adapter)
+    except Stopped as stop:
+        raise Stopped(f"{stop} Go on with: {go_on}") from None
+    except Exception as error:
+        if not is_disk_full(error):
+            raise
+        raise RunError(f"The disk is full. Free some space, then go on with: {go_on}") from error
+
+
+def _record_score(run: Run) -> None:
+    run.record.score = run.record.best.score if run.record.best else None
+
+
+def release_memory() -> None:
+    """Frees what a model that is no longer used still holds, before the next one is loaded."""
+    gc.collect()
+    if torch.cuda.is_available():
+        torch.cuda.empty_cache()

@@ -1,0 +1,65 @@
+"""Scores a training run: on dev items after each epoch, and on the final split at the end."""
+
+from tooltune.errors import UsageError, first_line
+from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
+from tooltune.evaluation.suite import Suite
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.local import LocalSource
+from tooltune.generation.models import LoadedModel
+from tooltune.records import EvalRecord, Stage, epoch_eval_name
+from tooltune.reporting import tables
+from tooltune.scoring.items import Benchmark
+from tooltune.training.job import Job, release_memory
+
+
+class RunScorer:
+    def __init__(self, job: Job, suite: Suite, evaluator: Evaluator, batch_size: int) -> None:
+        self._job = job
+        self._suite = suite
+        self._evaluator = evaluator
+        self._batch_size = batch_size
+
+    def score_epoch(self, model: LoadedModel | ModelSpec, epoch: int, optimizer_step: int) -> float:
+        """Gives the figure that picks the best epoch: that of the user's own traces, if there are any."""
+        source = self._source(model)
+        snapshot = Snapshot(epoch, optimizer_step)
+        records = [
+            self._score(epoch_eval_name(epoch, benchmark.is_own), benchmark, source, snapshot)
+            for benchmark in self._suite.benchmarks("dev")
+        ]
+        if self._job.ranks.main:
+            epochs = [record for record in self._job.run.record.evals if record.stage is Stage.EPOCH]
+            tables.show_scores([record for record in epochs if record.epoch in (0, epoch - 1, epoch)])
+        return records[0].score
+
+    def score_final(self, split: str) -> None:
+        """The base model and the best epoch on BFCL. From disk, so that the score is that of the adapter as saved."""
+        run = self._job.run
+        best = run.record.best
+        assert best is not None
+        sides = {
+            "base": (self._job.setup.spec(), BASE_MODEL),
+            "best": (self._job.setup.spec(run.adapter), Snapshot(best.epoch, best.optimizer_step)),
+        }
+        records = []
+        for benchmark in self._suite.benchmarks(split):
+            if benchmark.is_own:  # They have no splits, so the epochs' scores are final.
+                continue
+            for side, (spec, snapshot) in sides.items():
+                try:
+                    records.append(self._score(f"{split}-{side}", benchmark, self._source(spec), snapshot))
+                except UsageError as error:
+                    raise UsageError(
+                        f"The adapter is saved in {run.adapter}, but scoring failed: {first_line(error)}"
+                    ) from error
+                release_memory()
+        if self._job.ranks.main:
+            tables.show_scores(records)
+
+    def _source(self, model: LoadedModel | ModelSpec) -> LocalSource:
+        return LocalSource(model, self._batch_size, self._job.setup.device)
+
+    def _score(self, name: str, benchmark: Benchmark, source: LocalSource, snapshot: Snapshot) -> EvalRecord:
+        record = self._evaluator.score(self._job.run, name, benchmark, source, snapshot)
+        self._job.tracker.evaluation(record)
+        return record
