@@ -8,9 +8,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NoReturn
 
+from tooltune.formats import ollama_view
+from tooltune.formats.arguments import in_schema_order
+from tooltune.formats.escaping import Escaper
 from tooltune.formats.grammar import Constraint
-from tooltune.formats.template import PLAIN_TEMPLATE, compiled, macros
-from tooltune.trace import Call, Reply, Tool, Trace, Turn, to_messages
+from tooltune.formats.template import PLAIN_TEMPLATE, jinja_source, settings_source
+from tooltune.trace import Call, Json, Reply, Tool, Trace, Turn
+
+# Raised whenever the text of a prompt or target changes. An adapter keeps the edition that it was trained with.
+EDITION = 2
+
+# Gives the id of a marker that is a control token, and None for one that is plain text.
+TokenId = Callable[[str], int | None]
 
 
 @dataclass(frozen=True)
@@ -23,40 +32,66 @@ class Frame:
     tokens: dict[str, str] = field(default_factory=lambda: {"bos_token": "", "eos_token": ""})
     system_role: bool = True
     bos: bool = False
+    # Whether tools are shown as they were "written", or as "ollama" can pass them on.
+    tool_text: str = "written"
+    edition: int = EDITION
+
+    @classmethod
+    def from_json(cls, saved: Json) -> "Frame":
+        """The frame in an adapter's card. The first edition did not record its number."""
+        return cls(**{"edition": 1, **saved})
 
 
 @dataclass(frozen=True)
 class Example:
-    """One step as text. `target` lacks the end token."""
+    """One step as text. The token `end` follows the target."""
 
     turn: int
     prompt: str
     target: str
+    end: str
 
 
 class Format(ABC):
     name: str
     trigger = ""
-    # What training renders, and what the adapter's tokenizer carries.
+    # What the adapter's tokenizer carries.
     chat_template: str
+    # Whether `grammar` gives one.
+    has_grammar = True
 
     def __init__(self, frame: Frame) -> None:
         self.frame = frame
 
     @abstractmethod
-    def target(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
-        """What the assistant writes for the last of these turns."""
+    def prompt(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
+        """The text that the model continues. Raises `TemplateError` where the model's template refuses."""
 
     @abstractmethod
-    def parse(self, text: str) -> Reply: ...
+    def target(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
+        """What the assistant writes for the last of these turns, without the token that ends it."""
+
+    @abstractmethod
+    def parse(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
+        """Reads a reply. `tools` give the arguments' types, in forms that do not show them."""
 
     @abstractmethod
     def words_so_far(self, text: str) -> str:
         """The part of an unfinished reply that is certain to start its answer in words."""
 
     @abstractmethod
-    def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: Callable[[str], int | None]) -> str:
-        """A Lark grammar for llguidance. `token_id` gives the id of a marker that is a control token."""
+    def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: TokenId) -> str:
+        """A Lark grammar for llguidance."""
+
+    @property
+    def portable_template(self) -> str:
+        """A template that gives the same prompts in llama.cpp, which hands it the request as the client wrote it."""
+        return self.chat_template
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        """The tokens that end a reply."""
+        return (self.frame.end,)
 
     @property
     def stop_texts(self) -> tuple[str, ...]:
@@ -64,42 +99,51 @@ class Format(ABC):
         # An untrained base model does not write its end token. It goes on to the next turn of the plain template.
         return ("\n### ",) if self.frame.template == PLAIN_TEMPLATE else ()
 
+    @cached_property
+    def escaper(self) -> Escaper:
+        return Escaper(self.frame.control)
+
     def hopeless(self, text: str) -> bool:
         """Whether no ending could make this start of a reply parse."""
         return False
 
-    def prompt(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
-        return self._render(tools, turns, add_generation_prompt=True)
+    def end_of(self, turn: Turn) -> str:
+        """The token that ends this reply."""
+        return self.frame.end
 
     def example(self, trace: Trace, turn: int) -> Example:
+        """The step in which the assistant writes `trace.turns[turn]`."""
         prompt = self.prompt(trace.tools, trace.turns[:turn])
-        return Example(turn, prompt, self.target(trace.tools, trace.turns[: turn + 1]))
+        target = self.target(trace.tools, trace.turns[: turn + 1])
+        return Example(turn, prompt, target, self.end_of(trace.turns[turn]))
 
     def examples(self, trace: Trace) -> list[Example]:
         return [self.example(trace, turn) for turn in trace.targets]
 
-    def _render(self, tools: Sequence[Tool], turns: Sequence[Turn], add_generation_prompt: bool) -> str:
-        return compiled(self.chat_template).render(
-            messages=to_messages(turns),
-            tools=[tool.to_json() for tool in tools] or None,
-            add_generation_prompt=add_generation_prompt,
-            **self.frame.tokens,
-        )
+    def shown(self, tool: Tool) -> Tool:
+        """The tool as this format's prompts show it."""
+        return ollama_view.as_ollama_gives(tool) if self.frame.tool_text == "ollama" else tool
 
-    @cached_property
-    def _macros(self) -> str:
-        settings = {
-            "trigger": self.trigger,
-            "system_role": self.frame.system_role,
-            "bos": self.frame.bos,
-            "control": self.frame.control,
-            "codes": {token[0]: f"{ord(token[0]):04x}" for token in self.frame.control},
+    def arranged(self, call: Call, tools: Sequence[Tool]) -> Call:
+        """The call with its arguments in the order in which the prompt lists them."""
+        schema = next((self.shown(tool).schema for tool in reversed(tools) if tool.name == call.name), {})
+        return Call(call.name, in_schema_order(call.arguments, schema, schema))
+
+    def _settings(self) -> Json:
+        """What our Jinja reads as `tt`."""
+        return {
+            "edition": self.frame.edition,
+            "tool_text": self.frame.tool_text,
+            "ollama_keywords": ollama_view.KEYWORDS,
         }
-        return (
-            macros("native" if self.name == "native" else "array", settings)
-            # Some templates print today's date, which would change the prompt from day to day.
-            + "{%- set date_string = date_string | default('26 Jul 2024') -%}"
-        )
+
+    def _reshaping(self) -> str:
+        """Jinja that does to a request's tools what `shown` does."""
+        return jinja_source("ollama_view", "reshape") if self.frame.tool_text == "ollama" else ""
+
+    def _preamble(self) -> str:
+        """Jinja that makes a runtime's date and tools those of training."""
+        return settings_source(self._settings()) + jinja_source("date") + self._reshaping()
 
 
 def _not_a_number(text: str) -> NoReturn:
@@ -115,6 +159,7 @@ DECODER = json.JSONDecoder(strict=False, parse_constant=_not_a_number, parse_flo
 
 
 def to_call(value: Any, key: str = "arguments") -> Call:
+    """Reads `{"name", "arguments"}`, and raises `ValueError` for anything else."""
     if not (isinstance(value, dict) and isinstance(value.get("name"), str) and isinstance(value.get(key), dict)):
         raise ValueError("not a call")
     json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair could not be saved or sent.

@@ -1,5 +1,6 @@
 """Learns from a tokenizer how its model frames a conversation."""
 
+import logging
 import re
 from typing import Any
 
@@ -8,13 +9,15 @@ from jinja2 import TemplateError
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
 from tooltune.formats import make_format
-from tooltune.formats.base import Format, Frame
-from tooltune.formats.template import PLAIN_TEMPLATE, compiled
+from tooltune.formats.base import EDITION, Format, Frame
+from tooltune.formats.template import PLAIN_TEMPLATE, render
+
+log = logging.getLogger(__name__)
 
 _TOKEN_SHAPE = re.compile(r"<\S+>|\[\S+\]")
 
 
-def format_for(tokenizer: Any, target: TargetConfig) -> Format:
+def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> Format:
     """The format for this tokenizer. A trigger written like `<NAME>` is added to it as a token."""
     as_token = target.name == "hybrid" and re.fullmatch(r"<\S+>", target.trigger)
     if as_token and target.trigger not in tokenizer.get_added_vocab():
@@ -23,16 +26,8 @@ def format_for(tokenizer: Any, target: TargetConfig) -> Format:
     if isinstance(template, dict):
         template = template.get("tool_use" if target.name == "native" else "default") or template.get("default")
     tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-    control = [
-        token.content
-        for token in tokenizer.added_tokens_decoder.values()
-        if len(token.content) > 1
-        and (
-            token.special
-            or (_TOKEN_SHAPE.fullmatch(token.content) and token.content in (template or "") + target.trigger)
-        )
-    ]
-    end = _end_of_turn(template, tokens, control) if template else None
+    control = _control_tokens(tokenizer, (template or "") + target.trigger)
+    end = _end_of_turn(template, tokens, control, edition) if template else None
     if not (end or tokenizer.eos_token):
         raise UsageError("This tokenizer has no end token, so a reply could never stop. Use a causal language model.")
     frame = Frame(
@@ -42,18 +37,46 @@ def format_for(tokenizer: Any, target: TargetConfig) -> Format:
         tokens=tokens,
         system_role=not template or "probe_system" in _probe(template, tokens, "system", "user"),
         bos=tokenizer("a").input_ids[0] == tokenizer.bos_token_id,
+        tool_text=target.tool_text,
+        edition=edition,
     )
     return make_format(target.name, target.trigger, frame)
+
+
+def suggest_native(tokenizer: Any) -> None:
+    """For a run whose `target` was left at its default."""
+    try:
+        format_for(tokenizer, TargetConfig("native"))
+    except UsageError:
+        return
+    log.warning(
+        "This model has a form of tool call of its own, so target=native is likely better than the default, json: "
+        "it builds on what the model knows, and llama.cpp, Ollama and vLLM parse its calls."
+    )
+
+
+def _control_tokens(tokenizer: Any, used_in: str) -> list[str]:
+    """The special tokens, and other added ones that the template or the trigger uses as markers."""
+    return [
+        token.content
+        for token in tokenizer.added_tokens_decoder.values()
+        if len(token.content) > 1
+        and (token.special or (_TOKEN_SHAPE.fullmatch(token.content) and token.content in used_in))
+    ]
 
 
 def _probe(template: str, tokens: dict[str, str], *roles: str) -> str:
     messages = [{"role": role, "content": f"probe_{role}"} for role in roles]
     try:
-        return compiled(template).render(messages=messages, tools=None, add_generation_prompt=False, **tokens)
-    except (TemplateError, TypeError):
+        return render(template, messages=messages, tools=None, add_generation_prompt=False, **tokens)
+    except TemplateError:
         return ""
 
 
-def _end_of_turn(template: str, tokens: dict[str, str], control: list[str]) -> str | None:
+def _end_of_turn(template: str, tokens: dict[str, str], control: list[str], edition: int) -> str | None:
+    """The control token that follows an answer."""
     tail = _probe(template, tokens, "user", "assistant").partition("probe_assistant")[2].lstrip()
+    if not tail and edition > 1:
+        # GLM ends an answer with the token that opens the user's next turn.
+        tail = _probe(template, tokens, "user", "assistant", "user").partition("probe_assistant")[2].lstrip()
     return max((token for token in control if tail.startswith(token)), key=len, default=None)

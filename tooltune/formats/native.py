@@ -1,133 +1,240 @@
-"""The model's own tool format: the Qwen and Hermes form, or Llama 3's."""
+"""The model's own tool format. Its template is used as it is, and handed messages that are already escaped."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from jinja2 import TemplateError
 
 from tooltune.errors import UsageError
-from tooltune.formats.base import DECODER, Format, Frame, to_call
-from tooltune.formats.grammar import Constraint, Rules
-from tooltune.trace import NO_TOOL_FITS, Call, Reply, Tool, Turn
+from tooltune.formats import tagged
+from tooltune.formats.base import Format, Frame, TokenId, to_call
+from tooltune.formats.escaping import ESCAPE_MARK, map_strings
+from tooltune.formats.families import FAMILIES, HARMONY, HERMES, LLAMA, Family
+from tooltune.formats.grammar import Constraint
+from tooltune.formats.template import render
+from tooltune.trace import NO_TOOL_FITS, Call, Json, Reply, Tool, Turn, to_messages
 
-OPEN, CLOSE, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
-_ADVICE = "Use target=json or target=hybrid, which work with any template."
+_ADVICE = "Use target=hermes, json or hybrid, which work with any template."
+_PROBE_SCHEMA = {"type": "object", "properties": {"count": {"type": "integer", "description": "How many."}}}
+_PROBE_TOOLS = [Tool("probe_tool", "Only in the tool list.", _PROBE_SCHEMA)]
+_PROBE_CALL = Call("probe_tool", {"count": 1})
+_QUESTION = Turn("user", "Hello")
+_CALLING = Turn("assistant", calls=(_PROBE_CALL,))
 
 
 class NativeFormat(Format):
     name = "native"
+    family: Family
+    # Whether the template can write several calls in one reply.
+    parallel = True
 
     def __init__(self, frame: Frame) -> None:
         super().__init__(frame)
-        self.chat_template = (
-            self._macros + "{%- set tt_out = namespace(value=none) -%}{{- tt_messages(messages, tools, tt_out) -}}"
-            "{%- set messages = tt_out.value -%}{{- tt_arrange(tools or none, none, tt_out) -}}"
-            "{%- set tools = tt_out.value -%}{%- filter replace('\\ufdd0', '\\\\u') -%}"
-            + self.frame.template.removesuffix("\n")
-            + "{% endfilter %}"
-        )
-        tools, call = [Tool("probe_tool", "Only in the tool list.")], Call("probe_tool", {"probe": 1})
-        turns = [Turn("user", "Hello"), Turn("assistant", calls=(call,))]
+        self.chat_template = frame.template
+        self.family = self._find_family()
+        self.has_grammar = self.family in (HERMES, LLAMA)
+        self.parallel = self._writes(replace(_CALLING, calls=(_PROBE_CALL, _PROBE_CALL)))
+
+    def _find_family(self) -> Family:
+        self.family = HERMES
         try:
-            prompt, target = self.prompt(tools, turns[:1]), self.target(tools, turns)
+            if _PROBE_TOOLS[0].description not in self.prompt(_PROBE_TOOLS, [_QUESTION]):
+                raise UsageError(f"This model's chat template ignores tools, so it has no native format. {_ADVICE}")
+            whole = self._render(_PROBE_TOOLS, [_QUESTION, _CALLING], add_generation_prompt=False)
         except TemplateError as error:
             raise UsageError(f"This model's chat template cannot render a tool call ({error}). {_ADVICE}") from error
-        if tools[0].description not in prompt or call.name not in target:
-            raise UsageError(f"This model's chat template ignores tools, so it has no native format. {_ADVICE}")
-        self._tagged = OPEN in target
-        self._thinks = "</think>" in target
-        if self.parse(target).calls != (call,):
-            raise UsageError(f"target=native knows the Qwen, Hermes and Llama 3 forms, not {target!r}. {_ADVICE}")
+        written = whole.rpartition(_QUESTION.content)[2]
+        if _PROBE_CALL.name not in written:
+            raise UsageError(f"This model's chat template leaves out calls, so it has no native format. {_ADVICE}")
+        for family in FAMILIES:
+            self.family = family
+            if self._writes(_CALLING):
+                return family
+        raise UsageError(f"target=native does not know this model's form of call: {written[:200]!r}. {_ADVICE}")
 
-    def _render(self, tools: Sequence[Tool], turns: Sequence[Turn], add_generation_prompt: bool) -> str:
-        silent = [turn.role == "assistant" and not turn.calls and not turn.content for turn in turns]
-        spoken = [
-            replace(turn, content=NO_TOOL_FITS) if mute else turn for turn, mute in zip(turns, silent, strict=True)
-        ]
-        return super()._render(tools, spoken, add_generation_prompt)
+    def _writes(self, turn: Turn) -> bool:
+        try:
+            return self.parse(self.target(_PROBE_TOOLS, [_QUESTION, turn]), _PROBE_TOOLS).calls == turn.calls
+        except TemplateError:
+            return False
+
+    @property
+    def portable_template(self) -> str:
+        """The model's own, after a few lines where it would otherwise read the clock or llama.cpp's settings."""
+        template = self.frame.template
+        reads_date = "strftime_now" in template or "date_string" in template
+        preamble = self._preamble() if reads_date or self._reshaping() else ""
+        # llama.cpp turns thinking on wherever a template can think, whatever the template's own default.
+        usual = self._render(_PROBE_TOOLS, [_QUESTION], True)
+        if usual != self._render(_PROBE_TOOLS, [_QUESTION], True, enable_thinking=True):
+            preamble += "{%- set enable_thinking = false -%}"
+        return preamble + template
+
+    @property
+    def ends(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([self.frame.end, self.end_of(_CALLING)]))
+
+    @property
+    def thinks(self) -> bool:
+        """Whether a reply may start with a thought."""
+        return self.family is HARMONY or self.family.thought[1] in self.frame.template
+
+    @cached_property
+    def opens_thought(self) -> bool:
+        """Whether the prompt ends inside a thought, which the reply must then close."""
+        return self.prompt(_PROBE_TOOLS, [_QUESTION]).rstrip().endswith("<think>")
+
+    @cached_property
+    def _call_end(self) -> str:
+        whole = self._render(_PROBE_TOOLS, [_QUESTION, _CALLING], add_generation_prompt=False)
+        ends_as_usual = whole.rstrip().endswith(self.frame.end)
+        special = [family.call_end for family in FAMILIES if family.call_end in self.frame.control]
+        used = [token for token in special if token in self.frame.template]
+        return used[0] if used and not ends_as_usual else self.frame.end
+
+    def end_of(self, turn: Turn) -> str:
+        return self._call_end if turn.calls else self.frame.end
+
+    def prompt(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
+        if not self.parallel and any(len(turn.calls) > 1 for turn in turns):
+            raise TemplateError("the template takes only one call at a time")
+        return self._render(tools, turns, add_generation_prompt=True)
 
     def target(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
-        # Each step is rendered as the last turn, because some templates rewrite earlier turns.
-        prompt, whole = self.prompt(tools, turns[:-1]), self._render(tools, turns, add_generation_prompt=False)
-        if not whole.startswith(prompt) or self.frame.end not in whole[len(prompt) :]:
+        """Raises `TemplateError` unless the text reads back as the same calls: a wrong one would be taught."""
+        turn = turns[-1]
+        turn = replace(turn, calls=tuple(self.arranged(call, tools) for call in turn.calls))
+        # Only the kind of turn before a reply bears on its text, so a stand-in history of that kind is enough.
+        history = [_QUESTION]
+        if len(turns) > 1 and turns[-2].role == "tool":
+            history += [_CALLING, Turn("tool", "Done")]
+        text = self._continuation(history, turn)
+        if self.parse(text, tools).calls != turn.calls:
+            raise TemplateError("the template writes these calls in a way that does not read back")
+        return text
+
+    def _continuation(self, history: list[Turn], turn: Turn) -> str:
+        """What follows the prompt when the turn is rendered as the last one."""
+        opener, closer = self.family.thought
+        prompt = self._render(_PROBE_TOOLS, history, add_generation_prompt=True)
+        # A prompt may open a thought, or hold an empty one. The template need not repeat either in a finished turn.
+        lead = re.search(rf"(?:{re.escape(opener)}\s*)?(?P<closed>{re.escape(closer)}\s*)?\Z", prompt)
+        assert lead is not None
+        if lead["closed"] and self.family is not HARMONY:
+            turn = replace(turn, thought="")
+        whole = self._render(_PROBE_TOOLS, [*history, turn], add_generation_prompt=False)
+        if whole.startswith(prompt):
+            text = whole.removeprefix(prompt)
+        elif whole.startswith(prompt[: lead.start()]):
+            text = whole[lead.start() :].removeprefix(opener)
+            if not lead["closed"] and closer not in text:
+                text = closer + text
+        else:
             raise TemplateError("the reply does not continue the template's own prompt")
-        return whole[len(prompt) :].rpartition(self.frame.end)[0]
+        # GLM's templates leave the token that ends a reply to the turn after it.
+        end = self.end_of(turn)
+        return text.rpartition(end)[0] if end in text else text
 
-    def _split(self, text: str) -> tuple[str, str]:
-        if self._thinks and "</think>" in text:
-            thought, _, rest = text.partition("</think>")
-            return thought.replace("<think>", "").strip(), rest.lstrip()
-        return "", text.lstrip()
+    def _render(
+        self, tools: Sequence[Tool], turns: Sequence[Turn], add_generation_prompt: bool, **variables: bool
+    ) -> str:
+        text = render(
+            self.frame.template,
+            messages=[self._finished(message) for message in to_messages([self._safe(each, tools) for each in turns])],
+            tools=[map_strings(self.shown(tool).as_written(), self.escaper.prose) for tool in tools] or None,
+            add_generation_prompt=add_generation_prompt,
+            tt={"bos": self.frame.bos},
+            **variables,
+            **self.frame.tokens,
+        )
+        return text.replace(ESCAPE_MARK, "\\u")
 
-    def parse(self, text: str) -> Reply:
+    def _safe(self, turn: Turn, tools: Sequence[Tool]) -> Turn:
+        """The turn as the template is given it: escaped, arranged, and never silent."""
+        prose = self.escaper.prose
+        if turn.role != "assistant":
+            return Turn(turn.role, prose(turn.content))
+        escape = self.escaper.marked if self.family.json_strings else prose
+        arranged = [self.arranged(call, tools) for call in turn.calls]
+        calls = tuple(Call(prose(call.name), map_strings(call.arguments, escape)) for call in arranged)
+        words = spoken(turn).content
+        if calls and turn.thought and self.family is HARMONY:
+            # This template has one place for both, and refuses to choose.
+            return Turn("assistant", "", calls, prose(f"{turn.thought}\n\n{words}".strip()))
+        return Turn("assistant", prose(words), calls, prose(turn.thought))
+
+    @staticmethod
+    def _finished(message: Json) -> Json:
+        """Some templates read a thought under another name, and Mistral's take only ids of nine letters and digits."""
+        if "reasoning_content" in message:
+            message["thinking"] = message["reasoning_content"]
+        for call in message.get("tool_calls", ()):
+            call["id"] = call_id(call["id"])
+        if "tool_call_id" in message:
+            message["tool_call_id"] = call_id(message["tool_call_id"])
+        return message
+
+    def _split(self, text: str) -> tuple[str, str | None]:
+        """The thought, and the rest. There is no rest while the thought is open."""
+        opener, closer = self.family.thought
+        text = text.lstrip().removeprefix(self.family.turn_lead)
+        if not self.thinks:
+            return "", text
+        thought, closed, rest = text.partition(closer)
+        # A call that comes first may quote the closing tag.
+        if closed and (self.opens_thought or text.startswith(opener) or self.family.opener not in thought):
+            return thought.removeprefix(opener).strip(), rest.lstrip()
+        if text.startswith(opener):
+            return text.removeprefix(opener).strip(), None
+        return "", text
+
+    def parse(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
         thought, body = self._split(text)
+        if body is None:
+            return Reply(text, None, thought=thought)
         try:
-            words, calls = _parse_tagged(body) if self._tagged else _parse_bare(body)
+            words, found = self.family.read(body.removeprefix(self.family.answer_lead), tools)
+            calls = tuple(to_call(call.to_json()) for call in found)
         except (ValueError, RecursionError):
             return Reply(text, None, thought=thought)
-        return Reply(text, tuple(calls), words.strip(), thought)
+        unread = self.family is not LLAMA and self.family.opener in words
+        unclosed = calls and self.family.closer not in body.rpartition(self.family.opener)[2]
+        if unread or unclosed:
+            return Reply(text, None, thought=thought)
+        return Reply(text, calls, words.strip(), thought)
 
     def words_so_far(self, text: str) -> str:
+        opener, closer = self.family.thought
         body = self._split(text)[1]
-        if not self._tagged and (body.startswith(("{", PYTHON_TAG)) or PYTHON_TAG.startswith(body)):
+        if body is None or opener.startswith(body[: len(opener)]) or (self.opens_thought and closer not in text):
             return ""
-        if "<think>".startswith(body[:7]):
+        lead = self.family.answer_lead
+        if self.family.turn_lead.startswith(body) or not body.startswith(lead):
             return ""
-        words = body.partition(OPEN)[0]
-        held = next((size for size in range(len(OPEN), 0, -1) if words.endswith(OPEN[:size])), 0)
-        return words[: len(words) - held].strip()
+        if self.family is LLAMA:
+            is_call = body.startswith(("{", tagged.PYTHON_TAG)) or tagged.PYTHON_TAG.startswith(body)
+            return "" if is_call else body.strip()
+        return tagged.words_before(self.family.opener, body.removeprefix(lead))
 
-    def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: Callable[[str], int | None]) -> str:
-        def marker(text: str) -> str:
-            return f'"{text}"' if (token := token_id(text)) is None else f"<[{token}]>"
-
-        def text_without(*markers: str) -> str:
-            return rules.lexeme(" & ".join([r"/(.|\n)+/", *(rf'~(/(.|\n)*/ "{each}" /(.|\n)*/)' for each in markers)]))
-
-        rules = Rules()
-        call = rules.call(tools, constraint, "arguments" if self._tagged else "parameters")
-        if not self._tagged:
-            options = ([call] if call else []) + ([] if constraint.must_call else [r"/\s*[^\s{](.|\n)*/"])
-            return rules.lark(" | ".join(options))
-        options = [] if constraint.must_call else [text_without(OPEN)]
-        if call:
-            rest = rf'"\n" {call} "\n" {marker(CLOSE)}'
-            rest += rf' ("\n" {marker(OPEN)} {rest})*' if constraint.parallel else ""
-            if constraint.must_call:
-                options.append(rf"/\s+/? {marker(OPEN)} {rest}")
-            elif token_id(OPEN) is not None:
-                options.append(f"{options[0]}? {marker(OPEN)} {rest}")
-            else:
-                options.append(rules.add(rf'/(.|\n)*/ "{OPEN}"', lazy=True) + " " + rest)
-        thinking = ""
-        if self._thinks and token_id("</think>") is not None:
-            thinking = f"({marker('<think>')}? {text_without(OPEN)}? {marker('</think>')})? "
-        return rules.lark(f"{thinking}({' | '.join(options)})")
+    def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: TokenId) -> str:
+        if not self.has_grammar:
+            raise UsageError(
+                f"Guided decoding has no grammar for the {self.family.name} form of call. "
+                "Decode without guidance, or train with target=hermes."
+            )
+        if self.family is LLAMA:
+            return tagged.bare_grammar(tools, constraint)
+        return tagged.tagged_grammar(tools, constraint, token_id, self.thinks)
 
 
-def _parse_tagged(text: str) -> tuple[str, list[Call]]:
-    """Reads each call as JSON rather than up to the closing tag, which a string may quote."""
-    words, opened, rest = text.partition(OPEN)
-    calls = []
-    while opened:
-        rest = rest.lstrip()
-        value, end = DECODER.raw_decode(rest)
-        between, closed, rest = rest[end:].partition(CLOSE)
-        if between.strip() or not closed:
-            raise ValueError("the call is not closed")
-        calls.append(to_call(value))
-        more, opened, rest = rest.partition(OPEN)
-        words += more
-    return words, calls
+def spoken(turn: Turn) -> Turn:
+    """A model's own form has no way to say that no tool fits, other than in words."""
+    silent = turn.role == "assistant" and not turn.calls and not turn.content
+    return replace(turn, content=NO_TOOL_FITS) if silent else turn
 
 
-def _parse_bare(text: str) -> tuple[str, list[Call]]:
-    if not text.startswith(("{", PYTHON_TAG)):
-        return text, []
-    rest, calls = text.removeprefix(PYTHON_TAG).lstrip(), []
-    while rest:
-        value, end = DECODER.raw_decode(rest)
-        calls.append(to_call(value, "parameters" if isinstance(value, dict) and "parameters" in value else "arguments"))
-        rest = re.sub(r"^[\s;]+", "", rest[end:])
-    return "", calls
+def call_id(plain: str) -> str:
+    """`call_7` as `call00007`."""
+    return "call" + plain.removeprefix("call_").zfill(5)

@@ -1,7 +1,7 @@
-"""Jinja as transformers runs it. Training renders the very template that is exported."""
+"""Jinja as transformers runs it, but with a fixed date."""
 
 import json
-from datetime import datetime
+from datetime import date
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,6 +11,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tooltune.trace import Json
+
 # For base models. Each reply ends with the token that ended documents in pretraining.
 PLAIN_TEMPLATE = (
     "{{- (bos_token or '') if tt.bos else '' -}}{%- for message in messages -%}"
@@ -18,6 +20,10 @@ PLAIN_TEMPLATE = (
     "{{- eos_token ~ '\\n' if message['role'] == 'assistant' else '\\n' -}}{%- endfor -%}"
     "{{- '### Assistant\\n' if add_generation_prompt else '' -}}"
 )
+# Some templates print today's date, which would change the prompt from day to day. date.jinja has the same day.
+DATE = date(2024, 7, 26)
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class _Generation(Extension):
@@ -30,6 +36,14 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        # `message.role` is most of what a template does, and Jinja finds the key only after an exception.
+        if type(obj) is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -39,16 +53,36 @@ def _tojson(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 @lru_cache(maxsize=32)
-def compiled(source: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
-    )
+def compiled(source: str, trusted: bool = False) -> jinja2.Template:
+    """A model's template comes from anywhere, so it runs in the sandbox. Only our own macros are `trusted`."""
+    kind = jinja2.Environment if trusted else _Sandbox
+    environment = kind(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
     environment.filters["tojson"] = _tojson
-    environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = DATE.strftime
+    environment.globals["date_string"] = DATE.strftime("%d %b %Y")
     return environment.from_string(source)
 
 
-def macros(name: str, settings: dict[str, Any]) -> str:
+def render(source: str, **variables: object) -> str:
+    """Any way in which the template fails is a `TemplateError`."""
+    try:
+        return compiled(source).render(**variables)
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise jinja2.TemplateError(str(error)) from error
+
+
+def jinja_source(*names: str) -> str:
+    """The named files of this package, one after the other."""
     folder = Path(__file__).parent
-    sources = [(folder / f"{each}.jinja").read_text(encoding="utf-8") for each in ("escape", name)]
-    return f"{{%- set tt = {json.dumps(settings, ensure_ascii=False, indent=0)} -%}}\n" + "".join(sources)
+    return "".join((folder / f"{name}.jinja").read_text(encoding="utf-8") for name in names)
+
+
+def settings_source(settings: Json) -> str:
+    """Jinja that hands the macros their settings, as `tt`."""
+    return f"{{%- set tt = {json.dumps(settings, ensure_ascii=False, indent=0)} -%}}\n"
+
+
+def literal(text: str) -> str:
+    """The text as a Jinja string."""
+    return json.dumps(text, ensure_ascii=False)
