@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
@@ -121,15 +122,48 @@ def tokenizer(template=CHATML, eos="<|im_end|>"):
     return made
 
 
+# What the families that are not like Llama need beside `random_model`'s shape.
+FAMILIES = {
+    "mamba": {},
+    "bloom": {"n_head": 4, "n_layer": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "granitemoehybrid": {
+        "layer_types": ["mamba", "attention"],
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 128,
+        "mamba_n_heads": 8,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 32,
+        "logits_scaling": 4,
+    },
+    "phi3": {
+        "original_max_position_embeddings": 16,
+        "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
+}
+
+
+_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+_SHAPE |= {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 4096, "initializer_range": 0.1}
+
+
 def random_model(kind="llama", vocabulary=64, **options):
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    shape |= {"num_key_value_heads": 2, "head_dim": 16, "max_position_embeddings": 4096, "initializer_range": 0.1}
     torch.manual_seed(0)
+    options = deepcopy(options)  # A config writes into the mappings that it is given.
     config = AutoConfig.for_model(
-        kind, vocab_size=vocabulary, **{"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 2} | shape | options
+        kind, vocab_size=vocabulary, **{"pad_token_id": None, "bos_token_id": 0, "eos_token_id": 2} | _SHAPE | options
     )
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager" if kind == "gemma2" else None)
 
@@ -139,6 +173,26 @@ def save_model(path, template=CHATML, eos="<|im_end|>", **options):
     model = random_model(vocabulary=len(made), eos_token_id=made.eos_token_id, **options)
     model.get_output_embeddings().weight.data *= 3  # LoRA cannot sharpen a frozen head.
     model.save_pretrained(path)
+    made.save_pretrained(path)
+    return path
+
+
+def save_multimodal(path, kind):
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = _SHAPE | {"vocab_size": len(made := tokenizer()), "eos_token_id": made.eos_token_id, "pad_token_id": 0}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    if kind == "mistral3":
+        text |= {"model_type": "ministral3"}
+    if kind == "gemma4":
+        text |= {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "sliding_window": 64, "global_head_dim": 32}
+        text |= {"layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": len(made)}
+        vision |= {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(path)
     made.save_pretrained(path)
     return path
 

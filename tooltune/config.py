@@ -95,11 +95,11 @@ class SharingConfig:
     enabled: bool = True
     group: bool = True
     token_budget: int | None = None
-    attention: str = "sdpa"
+    attention: str = "auto"
 
     def __post_init__(self) -> None:
         _positive(sharing__token_budget=self.token_budget)
-        _one_of("sharing.attention", self.attention, "sdpa", "flex")
+        _one_of("sharing.attention", self.attention, "auto", "sdpa", "flex")
 
 
 @dataclass

@@ -33,7 +33,7 @@ class ChatTooltune(BaseChatModel):
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
         subject = adapters.find(str(self.model), ModelConfig(trust_remote_code=self.trust_remote_code), TargetConfig())
-        self._worker = Worker(models.load(subject), self.max_new_tokens)
+        self._worker = Worker(models.load(subject))
 
     @property
     def _llm_type(self) -> str:

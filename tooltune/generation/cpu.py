@@ -21,8 +21,23 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
     """
     cpu = torch.cpu.get_capabilities()
     needed = {torch.float32: "avx512_f", torch.bfloat16: "avx512_bf16"}.get(dtype, "")
-    built = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-    return built and "AMD" in cpu.get("cpu_name", "") and cpu.get(needed, False)
+    return "AMD" in cpu.get("cpu_name", "") and cpu.get(needed, False) and onednn_works(dtype)
+
+
+def onednn_works(dtype: torch.dtype) -> bool:
+    """Its operators are private to torch, and a release may drop or change them."""
+    layer = torch.nn.utils.skip_init(torch.nn.Linear, 2, 2, bias=False, dtype=dtype)
+    x = torch.tensor([[1, 2], [3, 4]], dtype=dtype)
+    layer.weight.data = x
+    try:
+        return all(torch.equal(found, x @ x.t()) for found in (packed(layer)(x), _by_onednn(x, x, None)))
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
+def has_bf16_instructions() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    return any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
 
 
 def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -31,7 +46,7 @@ def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None)
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`torch.nn.functional.linear`, for use where no gradient is recorded."""
-    if weight.dtype == torch.float32 and prefers_onednn(weight.dtype):
+    if weight.is_cpu and weight.dtype == torch.float32 and prefers_onednn(weight.dtype):
         return _by_onednn(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 

@@ -2,36 +2,49 @@
 
 import logging
 import os
-import sys
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from huggingface_hub import constants as hub_settings
+from transformers import (
+    BitsAndBytesConfig,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tooltune.config import ModelConfig
 from tooltune.errors import UsageError, first_line, require_extra
 from tooltune.formats.base import Format
 from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.cpu import has_bf16_instructions
 from tooltune.generation.guided import Guide
-from tooltune.generation.pretrained import fetch, load_config
+from tooltune.generation.pretrained import fetch, load_config, model_class
 from tooltune.generation.tokenizers import load_format
+
+log = logging.getLogger(__name__)
+
+# Releases in these formats, such as gpt-oss and Ministral 3, are widened before an adapter is put on them.
+_WITHOUT_BACKWARD = {"mxfp4": Mxfp4Config, "fp8": FineGrainedFP8Config}
 
 
 @dataclass
 class LoadedModel:
-    model: Any
-    tokenizer: Any
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     fmt: Format
 
     @cached_property
     def stops(self) -> list[int]:
-        ours = [self.tokenizer.convert_tokens_to_ids(self.fmt.frame.end), self.tokenizer.eos_token_id]
+        ours = [*self.tokenizer.convert_tokens_to_ids(list(self.fmt.ends)), self.tokenizer.eos_token_id]
         return list(dict.fromkeys(token for token in ours + own_stops(self.model) if token is not None))
 
     @cached_property
@@ -45,12 +58,12 @@ class LoadedModel:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
 
-def own_stops(model: Any) -> list[int]:
+def own_stops(model: PreTrainedModel) -> list[int]:
     ids = model.generation_config.eos_token_id
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def context_length(config: Any) -> int:
+def context_length(config: PreTrainedConfig) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
@@ -70,36 +83,39 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
 
 def import_bitsandbytes_offline() -> None:
     """PEFT imports it if it is installed. On some CPUs, that import asks the Hub for a kernel that is not used here."""
-    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+    if find_spec("bitsandbytes") is None:
         return
     logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
-    modules: dict[str, Any] = sys.modules
-    kernels, modules["kernels"] = modules.get("kernels"), None
+    was_offline = hub_settings.HF_HUB_OFFLINE
+    hub_settings.HF_HUB_OFFLINE = True
     try:
         import_module("bitsandbytes")
     finally:
-        del modules["kernels"]
-        if kernels:
-            modules["kernels"] = kernels
+        hub_settings.HF_HUB_OFFLINE = was_offline
 
 
-def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
+def load_base(
+    config: ModelConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    device: torch.device,
+    to_shard: bool = False,
+    for_adapter: bool = True,
+) -> PreTrainedModel:
+    """`to_shard` leaves the weights on the CPU, for FSDP to move to `device` a part at a time."""
     import_bitsandbytes_offline()
+    found = load_config(config)
     dtype = pick_dtype(config, device)
-    options: dict[str, Any] = {"dtype": dtype, "device_map": {"": device}}
-    if getattr(load_config(config).get_text_config(), "attn_logit_softcapping", None):
+    if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_instructions():
+        log.warning("This CPU has no bf16 instructions, so bfloat16 is about six times slower. Pass model.dtype=auto.")
+    options: dict[str, object] = {"dtype": dtype, "device_map": {"": device}}
+    if to_shard and not config.bits:  # bitsandbytes quantises on the device.
+        # Hub kernels are chosen for the device that a model is loaded on.
+        options |= {"device_map": {"": "cpu"}, "use_kernels": False}
+    if getattr(found.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no soft cap.
-    if config.bits:
-        require_extra("qlora", "bitsandbytes")
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=config.bits == 4,
-            load_in_8bit=config.bits == 8,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-            bnb_4bit_quant_storage=dtype if device.type == "cuda" else torch.uint8,  # FSDP shards only floats.
-        )
-    model = fetch(AutoModelForCausalLM, config, **options)
+    if quantisation := _quantisation(config, found, device, for_adapter):
+        options["quantization_config"] = quantisation
+    model = fetch(model_class(found), config, **options)
     for layer in model.modules():
         # On such a CPU, one pass in eval mode would repack 4-bit weights into a form that cannot be trained or merged.
         if hasattr(layer, "support_avx512bf16_for_cpu"):
@@ -111,7 +127,29 @@ def load_base(config: ModelConfig, tokenizer: Any, device: torch.device) -> Any:
     return model
 
 
-def with_adapter(model: Any, folder: Path) -> Any:
+def _quantisation(
+    config: ModelConfig, found: PreTrainedConfig, device: torch.device, for_adapter: bool
+) -> QuantizationConfigMixin | None:
+    released_as = (getattr(found, "quantization_config", None) or {}).get("quant_method")
+    if released_as in _WITHOUT_BACKWARD:
+        if config.bits:
+            raise UsageError(f"{config.name} is already quantised, as {released_as}. Leave model.bits out.")
+        return _WITHOUT_BACKWARD[released_as](dequantize=True) if for_adapter else None
+    if not config.bits:
+        return None
+    require_extra("qlora", "bitsandbytes")
+    dtype = pick_dtype(config, device)
+    return BitsAndBytesConfig(
+        load_in_4bit=config.bits == 4,
+        load_in_8bit=config.bits == 8,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_storage=dtype if device.type == "cuda" else torch.uint8,  # FSDP shards only floats.
+    )
+
+
+def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
     from peft import PeftModel, get_peft_model_state_dict
     from safetensors import SafetensorError, safe_open
 
@@ -133,7 +171,9 @@ def with_adapter(model: Any, folder: Path) -> Any:
     return model
 
 
-def load(subject: ModelSpec, device: torch.device | None = None) -> LoadedModel:
-    tokenizer, fmt = load_format(subject)
-    model = load_base(subject.model, tokenizer, device or pick_device())
-    return LoadedModel((with_adapter(model, subject.adapter) if subject.adapter else model).eval(), tokenizer, fmt)
+def load(spec: ModelSpec, device: torch.device | None = None, to_shard: bool = False) -> LoadedModel:
+    tokenizer, fmt = load_format(spec)
+    model = load_base(spec.model, tokenizer, device or pick_device(), to_shard, for_adapter=spec.adapter is not None)
+    if spec.adapter:
+        model = with_adapter(model, spec.adapter)
+    return LoadedModel(model.eval(), tokenizer, fmt)

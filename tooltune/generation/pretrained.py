@@ -6,8 +6,11 @@ from typing import Any
 
 import torch
 from huggingface_hub import try_to_load_from_cache
-from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from tooltune.config import ModelConfig
 from tooltune.errors import UsageError, first_line
@@ -34,12 +37,23 @@ def fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
         ) from error
 
 
-def load_config(config: ModelConfig) -> Any:
+def load_config(config: ModelConfig) -> PreTrainedConfig:
     found = fetch(AutoConfig, config)
-    causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map")
+    causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map") or _is_wrapper(found)
     if not causal or any(name.endswith("MaskedLM") for name in found.architectures or ()):
         raise UsageError(f"{config.name} is not a causal language model. Correct model.name.")
     return found
+
+
+def model_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:
+    return AutoModelForImageTextToText if _is_wrapper(config) else AutoModelForCausalLM
+
+
+def _is_wrapper(config: PreTrainedConfig) -> bool:
+    """Whether it is a language model that transformers offers only together with its vision tower, as `mistral3`."""
+    if config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(config, "auto_map"):
+        return False
+    return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
 
 
 def pinned(model: ModelConfig) -> ModelConfig:

@@ -1,4 +1,4 @@
-"""One thread that owns the model. Requests that wait together are decoded as one batch."""
+"""One thread that owns the model. Requests join those that are already being decoded."""
 
 import logging
 import queue
@@ -8,16 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tooltune.errors import RunError, UsageError, first_line
-from tooltune.generation.decoding import Row
-from tooltune.generation.guided import Chooser
+from tooltune.generation.batch import Row
+from tooltune.generation.decoding import RunningRows
 from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalGenerator
+from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
 from tooltune.trace import Reply
 
 log = logging.getLogger(__name__)
 
+_MOST_ROWS = 32
+# Requests that are sent together arrive a little apart, and their common prefix runs once only if they start together.
 _GATHER_SECONDS = 0.02
 _IDLE_SECONDS = 30
 
@@ -35,20 +37,23 @@ Event = str | Done | Exception
 
 @dataclass(eq=False)
 class Ticket:
+    """A request, and where its events go. `stops` are the caller's texts at which the words end."""
+
     request: Request
     emit: Callable[[Event], object]
-    limit: int | None = None
-    sample: Chooser | None = None
     stops: tuple[str, ...] = ()
     cancelled: bool = False
     said: str = ""
 
 
 class Worker:
-    def __init__(self, loaded: LoadedModel, max_new_tokens: int = 1024, batch_size: int = 32) -> None:
-        self._generator, self._batch_size = LocalGenerator(loaded, max_new_tokens, batch_size), batch_size
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
+        self._policy = LocalPolicy(loaded)
         self._waiting: queue.SimpleQueue[Ticket] = queue.SimpleQueue()
-        self._lock, self._running = threading.Lock(), False
+        self._open: dict[Row, Ticket] = {}
+        self._lock = threading.Lock()
+        self._running = False
 
     def submit(self, ticket: Ticket) -> None:
         with self._lock:
@@ -58,8 +63,10 @@ class Worker:
                 threading.Thread(target=self._work, daemon=True).start()
 
     def ask(self, request: Request, stops: tuple[str, ...] = ()) -> Done:
+        """Submits a request and waits for its whole reply."""
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        self.submit(ticket := Ticket(request, events.put, stops=stops))
+        ticket = Ticket(request, events.put, stops)
+        self.submit(ticket)
         try:
             while isinstance(event := events.get(), str):
                 pass
@@ -72,59 +79,75 @@ class Worker:
     def _work(self) -> None:
         """Ends when idle, so that a model that is no longer used can be freed."""
         while True:
-            with for_inference(self._generator.loaded.model):
-                while tickets := self._take():
-                    self._serve(tickets)
+            try:
+                with for_inference(self.loaded.model):
+                    self._serve()
+            except Exception as error:  # Whatever it was, nobody may be left waiting.
+                log.exception("Generation failed.")
+                for ticket in [*self._open.values(), *self._arrivals(patience=0)]:
+                    ticket.emit(RunError(f"Generation failed: {first_line(error)}"))
+                self._open.clear()
             with self._lock:
                 if self._waiting.empty():
                     self._running = False
                     return
 
-    def _take(self) -> list[Ticket]:
+    def _serve(self) -> None:
+        rows = RunningRows(self.loaded.model, self.loaded.stops, _MOST_ROWS)
+        while True:
+            tickets = self._arrivals(patience=0 if self._open else _IDLE_SECONDS)
+            if not tickets and not self._open:
+                return
+            for ticket in tickets:
+                if row := self._accept(ticket):
+                    rows.add(row)
+            for row in rows.step():
+                self._report(row, self._open[row])
+                if row.status:
+                    del self._open[row]
+
+    def _arrivals(self, patience: float) -> list[Ticket]:
         tickets: list[Ticket] = []
         with suppress(queue.Empty):
-            while len(tickets) < self._batch_size:
-                tickets.append(self._waiting.get(timeout=_GATHER_SECONDS if tickets else _IDLE_SECONDS))
+            while len(tickets) < _MOST_ROWS:
+                tickets.append(self._waiting.get(timeout=min(patience, _GATHER_SECONDS) if tickets else patience))
         return tickets
 
-    def _serve(self, tickets: list[Ticket]) -> None:
-        open_rows: dict[Row, Ticket] = {}
-        for ticket in (ticket for ticket in tickets if not ticket.cancelled):
-            try:
-                open_rows[self._generator.row(ticket.request, ticket.limit, ticket.sample)] = ticket
-            except Exception as error:  # One odd request must not end the thread.
-                ticket.emit(error if isinstance(error, UsageError) else UsageError(first_line(error)))
-            else:
-                ticket.emit("")
+    def _accept(self, ticket: Ticket) -> Row | None:
+        if ticket.cancelled:
+            return None
         try:
-            for row in self._generator.run(list(open_rows)):
-                self._progress(row, open_rows[row])
-                if row.status:
-                    del open_rows[row]
-        except Exception as error:
-            log.exception("Generation failed.")
-            for ticket in open_rows.values():
-                ticket.emit(RunError(f"Generation failed: {first_line(error)}"))
+            row = self._policy.row(ticket.request)
+        except Exception as error:  # One odd request must not end the others.
+            ticket.emit(error if isinstance(error, UsageError) else UsageError(first_line(error)))
+            return None
+        row.enough = self._reached_stop_text
+        self._open[row] = ticket
+        ticket.emit("")
+        return row
 
-    def _progress(self, row: Row, ticket: Ticket) -> None:
+    def _reached_stop_text(self, new: list[int]) -> bool:
+        return any(stop in self.loaded.decode(new[-len(stop) :]) for stop in self.loaded.fmt.stop_texts)
+
+    def _report(self, row: Row, ticket: Ticket) -> None:
+        """Emits the words that are now certain, and the reply once the row is finished."""
         if row.status == "failed":
             ticket.emit(RunError(row.error))
             return
-        loaded = self._generator.loaded
-        reply = self._generator.reply(row) if row.status else None
-        # A character of several bytes may be only half written.
-        words = (
-            reply.content
-            if reply and reply.calls is not None
-            else loaded.fmt.words_so_far(loaded.decode(row.new).rstrip("\ufffd"))
-        )
-        if found := [words.index(stop) for stop in ticket.stops if stop in words]:
-            words, reply = words[: min(found)], Reply(loaded.decode(row.new), ())
+        text = self.loaded.decode(row.new)
+        reply = self._policy.reply(row) if row.status else None
+        whole_characters = text.rstrip("\ufffd")  # One of several bytes may be only half written.
+        words = reply.content if reply and reply.calls is not None else self.loaded.fmt.words_so_far(whole_characters)
+        if stopped_at := [words.index(stop) for stop in ticket.stops if stop in words]:
+            words = words[: min(stopped_at)]
+            reply = Reply(text, ())
         if reply or ticket.cancelled:
             row.status = row.status or "ok"
-        held = 0 if reply else max(map(len, ticket.stops), default=1) - 1
-        if len(sure := words[: max(0, len(words) - held)]) > len(ticket.said):
-            ticket.emit(sure[len(ticket.said) :])
-            ticket.said = sure
+        might_start_a_stop = 0 if reply else max(map(len, ticket.stops), default=1) - 1
+        certain = words[: max(0, len(words) - might_start_a_stop)]
+        if len(certain) > len(ticket.said):
+            ticket.emit(certain[len(ticket.said) :])
+            ticket.said = certain
         if reply:
-            ticket.emit(Done(replace(reply, content=words), len(row.prompt), len(row.new) + (reply.status == "ok")))
+            end_token = int(reply.status == "ok")
+            ticket.emit(Done(replace(reply, content=words), len(row.prompt), len(row.new) + end_token))

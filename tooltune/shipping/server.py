@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 
 from tooltune.errors import UsageError
 from tooltune.files import dumps
-from tooltune.generation.local import sampler
+from tooltune.generation.request import Sampling
 from tooltune.generation.worker import Done, Event, Ticket, Worker
 from tooltune.shipping.protocol import ApiError, Body, Completion, read_body, to_request
 from tooltune.trace import NO_TOOL_FITS, Json
@@ -38,10 +38,16 @@ class _Exchange:
     def __init__(self, body: Body, settings: Settings, in_hand: set["_Exchange"]) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._loop, self._in_hand = asyncio.get_running_loop(), in_hand
-        warm = body.temperature is not None and body.temperature > _COLDEST
-        sample = sampler(body.temperature or 1, 1.0 if body.top_p is None else body.top_p, body.seed) if warm else None
-        limit = body.max_completion_tokens or body.max_tokens
-        self.ticket = Ticket(to_request(body, settings.no_tool_reply), self._emit, limit, sample, body.stops)
+        request = replace(
+            to_request(body, settings.no_tool_reply),
+            sampling=Sampling(
+                body.max_completion_tokens or body.max_tokens or 1024,
+                body.temperature if (body.temperature or 0) > _COLDEST else 0,
+                1.0 if body.top_p is None else body.top_p,
+                body.seed,
+            ),
+        )  # type: ignore[arg-type]
+        self.ticket = Ticket(request, self._emit, body.stops)
         in_hand.add(self)
 
     def _emit(self, event: Event) -> None:

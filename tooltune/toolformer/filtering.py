@@ -1,28 +1,32 @@
-"""Step 3: whether a call's result helps to predict the text after it."""
+"""Stage 3: whether a call's result helps to predict the text after it."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
+from tooltune.config import SharingConfig
 from tooltune.toolformer.wire import Candidate, Wire
-from tooltune.training.batches import cut
+from tooltune.training import check
+from tooltune.training.budget import first_packer
 from tooltune.training.examples import Tokens
-from tooltune.training.forward import TreeLoss
-from tooltune.training.tree import build, in_tree_order
+from tooltune.training.forward import PassLoss
 
 # max(0, 1 - 0.2 t), normalised. Later tokens weigh nothing, so they are never run.
 WEIGHTS = np.array([1.0, 0.8, 0.6, 0.4, 0.2]) / 3
-_PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 class Filter:
-    def __init__(self, model: Any, wire: Wire) -> None:
-        self._wire, self._loss = wire, TreeLoss(model)
-        sample = np.array(wire.start + wire.encode("A short text of a few words checks that sharing is exact."))
-        self._loss.check(Tokens(sample, sample >= 0), longest=1024)
-        self._budget = _PASS_TOKENS.get(model.device.type, 1024) * self._loss.share
+    def __init__(self, model: PreTrainedModel, wire: Wire) -> None:
+        self._wire = wire
+        ids = np.array(wire.start + wire.encode("A short text of a few words checks that sharing is exact."))
+        sample = Tokens(ids, np.ones(len(ids), bool))
+        attention = check.choose_attention(model, SharingConfig(), sample, longest=1024, device=model.device)
+        self._loss = PassLoss(model, model.device, attention, check.head_can_be_chunked(model, sample))
+        packer = first_packer(attention is not None, model.device, check.rope_switch(model.config))
+        self._packer = replace(packer, budget=2 * packer.budget)  # No activations are kept here.
 
     @torch.no_grad()
     def losses(self, ids: list[int], asked: Sequence[tuple[str, int]]) -> list[float]:
@@ -34,9 +38,9 @@ class Filter:
             sequences[before, position] = Tokens(whole, np.arange(len(whole)) >= len(lead) + position)
         found: dict[Tokens, float] = {}
         with self._loss.active():
-            for part in cut(in_tree_order(list(sequences.values())), self._budget):
-                members = [tokens for tokens, _ in part]
-                each = self._loss(build(members)).split([int(tokens.labelled.sum()) for tokens in members])
+            (passes,) = self._packer.split(list(sequences.values()), ranks=1)
+            for members in passes:
+                each = self._loss(members).split([len(tokens.labels) for tokens in members])
                 found |= {
                     tokens: float(loss.cpu().numpy() @ WEIGHTS[: len(loss)])
                     for tokens, loss in zip(members, each, strict=True)

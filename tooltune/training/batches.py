@@ -1,97 +1,75 @@
-"""Orders traces into optimizer steps, and splits each step among ranks and into passes."""
+"""Orders traces into updates of the optimizer."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from tooltune.training.examples import Encoded, Tokens
-from tooltune.training.tree import in_tree_order
+from tooltune.training.examples import Encoded
+from tooltune.training.passes import Packer, Pass
 
 
 @dataclass(frozen=True)
-class Work:
-    """One optimizer step. `passes` has a list for each rank; the counts are for the whole step."""
+class UpdatePasses:
+    """`by_rank` has each rank's passes. The counts are for all ranks together."""
 
-    passes: list[list[list[Tokens]]]
+    by_rank: list[list[Pass]]
     labels: int
     row_tokens: int
     computed_tokens: int
 
 
 @dataclass
-class Steps:
+class Updates:
     """The trainer's data loader. The order depends on the seed and the epoch, never on the number of ranks."""
 
     dataset: Sequence[Encoded]
-    traces_per_step: int
+    traces_per_update: int
     seed: int
-    budget: int
+    packer: Packer
     ranks: int = 1
-    share: bool = True
     group: bool = True
     epoch: int = 0
     skip: int = 0
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / self.traces_per_step) - self.skip
+        return math.ceil(len(self.dataset) / self.traces_per_update) - self.skip
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
-    def skipping(self, count: int) -> "Steps":
+    def skipping(self, count: int) -> "Updates":
         return replace(self, skip=count)
 
-    def order(self) -> list[int]:
+    def order(self) -> list[list[int]]:
+        """The traces of each update in this epoch. Those of one group stay together, where there are enough."""
         rng = Random(f"{self.seed}:{self.epoch}")
         groups: dict[object, list[int]] = {}
         for index in rng.sample(range(len(self.dataset)), len(self.dataset)):
             groups.setdefault(self.dataset[index].group if self.group else index, []).append(index)
-        size = self.traces_per_step
-        runs = [members[start : start + size] for members in groups.values() for start in range(0, len(members), size)]
-        rng.shuffle(runs)
-        # Full runs stay whole steps; the rest are chained and cut.
-        loose = [index for run in runs if len(run) < size for index in run]
-        steps = [run for run in runs if len(run) == size] + [
-            loose[start : start + size] for start in range(0, len(loose), size)
-        ]
-        rng.shuffle(steps)
-        return [index for step in sorted(steps, key=lambda step: len(step) < size) for index in step]
+        size = self.traces_per_update
+        parts = [part for members in groups.values() for part in _in_parts(members, size)]
+        rng.shuffle(parts)
+        left_over = [index for part in parts if len(part) < size for index in part]
+        updates = [part for part in parts if len(part) == size] + _in_parts(left_over, size)
+        rng.shuffle(updates)
+        return sorted(updates, key=lambda update: len(update) < size)
 
-    def __iter__(self) -> Iterator[dict[str, Work]]:
-        order, size = self.order(), self.traces_per_step
-        for start in range(self.skip * size, len(order), size):
-            yield {"work": self.plan([self.dataset[index] for index in order[start : start + size]])}
+    def __iter__(self) -> Iterator[dict[str, UpdatePasses]]:
+        for update in self.order()[self.skip :]:
+            yield {"update": self.passes(update)}
 
-    def plan(self, traces: Sequence[Encoded]) -> Work:
+    def passes(self, update: list[int]) -> UpdatePasses:
+        traces = [self.dataset[index] for index in update]
         sequences = [tokens for trace in traces for tokens in trace.sequences]
-        ordered = [(tokens, shared * self.share) for tokens, shared in in_tree_order(sequences)]
-        # The smallest load with which the ranks can hold the step, each taking neighbours in the tree.
-        low, high = 0, sum(len(tokens.ids) for tokens in sequences)
-        while low < high:
-            middle = (low + high) // 2
-            low, high = (low, middle) if len(cut(ordered, middle)) <= self.ranks else (middle + 1, high)
-        passes = [cut(part, self.budget * self.share) for part in cut(ordered, low)]
-        return Work(
-            [[[tokens for tokens, _ in one] for one in mine] for mine in passes] + [[]] * (self.ranks - len(passes)),
+        by_rank = self.packer.split(sequences, self.ranks)
+        return UpdatePasses(
+            by_rank,
             labels=sum(int(tokens.labelled.sum()) for tokens in sequences),
             row_tokens=sum(trace.row_tokens for trace in traces),
-            computed_tokens=sum(_cost(one) for mine in passes for one in mine),
+            computed_tokens=sum(self.packer.computed_tokens(one) for passes in by_rank for one in passes),
         )
 
 
-def _cost(part: Sequence[tuple[Tokens, int]]) -> int:
-    return sum(len(tokens.ids) - 1 - shared for tokens, shared in part) + part[0][1]
-
-
-def cut(ordered: Sequence[tuple[Tokens, int]], budget: int) -> list[list[tuple[Tokens, int]]]:
-    """Runs of neighbours with at most `budget` distinct tokens. A sequence longer than that stands alone."""
-    parts: list[list[tuple[Tokens, int]]] = []
-    size = 0
-    for tokens, shared in ordered:
-        size += len(tokens.ids) - 1 - shared
-        if not parts or size > budget:
-            parts.append([])
-            size = len(tokens.ids) - 1
-        parts[-1].append((tokens, shared))
-    return parts
+def _in_parts(indices: list[int], size: int) -> list[list[int]]:
+    return [indices[start : start + size] for start in range(0, len(indices), size)]

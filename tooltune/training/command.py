@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -18,15 +17,14 @@ from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.generation.models import context_length
 from tooltune.generation.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
-from tooltune.reporting import data_tables, tables
+from tooltune.reporting import data_tables
 from tooltune.runs import Claim, Run
-from tooltune.training import options, preview, resume
-from tooltune.training.batches import Steps
+from tooltune.training import preview, resume
 from tooltune.training.data import Prepared, describe_inputs, prepare_data, query_key
+from tooltune.training.dry_run import show_dry_run
 from tooltune.training.examples import Encoded
 from tooltune.training.fit import fit
 from tooltune.training.job import Setup, check_setup, release_memory, running
-from tooltune.training.memory import token_budget
 from tooltune.training.scoring import RunScorer
 
 log = logging.getLogger(__name__)
@@ -43,7 +41,7 @@ def train(config: Config, sources: list[Source]) -> Run | None:
         evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
         traces_per_step = setup.args.per_device_train_batch_size * ranks.size
         if config.dry_run:
-            return ranks.once(lambda: _dry_run(config, setup, data, traces_per_step))
+            return ranks.once(lambda: _dry_run(setup, data, traces_per_step))
 
         facts = ranks.once(lambda: _facts(config, sources, setup, data, traces_per_step))
         run = ranks.once(lambda: resume.open_run(config, facts, claim))
@@ -120,20 +118,6 @@ def _show_outcome(run: Run) -> None:
     print(f"Next: tooltune eval {run.path} eval.categories=python eval.limit=25")
 
 
-def _dry_run(config: Config, setup: Setup, data: Prepared, traces_per_step: int) -> None:
-    args = setup.args
-    sharing = setup.sharing
-    budget = sharing.token_budget or token_budget(data.dataset, setup.device, 2**20)
-    steps = Steps(data.dataset, traces_per_step, args.seed, budget, share=sharing.enabled, group=sharing.group)
-    total = args.max_steps if args.max_steps > 0 else math.ceil(len(steps) * args.num_train_epochs)
-    computed = sum(step["work"].computed_tokens for step in steps)
+def _dry_run(setup: Setup, data: Prepared, traces_per_step: int) -> None:
     data_tables.show_audit(data.report)
-    tables.console().print(preview.labelled_text(data.dataset[0].sequences[0], setup.tokenizer), soft_wrap=True)
-    device = setup.device.type
-    print(f"\n{total} steps of {traces_per_step} traces on {device}; {computed:,} tokens computed in an epoch.")
-    options.check_fit(config)
-    if args.warmup_steps >= total:
-        log.warning(
-            "The warm-up of %d steps is not shorter than the run. Lower trainer.warmup_steps.", args.warmup_steps
-        )
-    print("Nothing was found that would stop this run.")
+    show_dry_run(setup, data.dataset, traces_per_step)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-from tooltune.config import Config
 from tooltune.generation.models import LoadedModel
 from tooltune.trace import Json
 from tooltune.training import options
@@ -23,18 +22,17 @@ def fit(job: Job, dataset: Sequence[Encoded], scorer: RunScorer | None, card_fac
     `card_facts` are added to the adapter's tooltune.json.
     """
     setup = job.setup
-    config = Config(model=setup.model, lora=setup.lora, trainer=dict(setup.trainer), seed=setup.args.seed)
-    model = job.ranks.each(lambda: lora_model(config, setup.tokenizer, setup.fmt))
     folder = job.run.path / "checkpoints"
+    saved = job.ranks.once(lambda: checkpoints(folder))
+    newest = saved[-1] if saved else None
+    model = job.ranks.each(lambda: lora_model(setup, newest))
     setup.args.output_dir = str(folder)
     checkpointing = options.checkpointing_choice(setup.trainer)
     trainer = TreeTrainer(model, setup.args, setup.tokenizer, dataset, setup.sharing, job.ranks, checkpointing)
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
     trainer.add_callback(EpochHook(job, trainer, loaded, scorer, card_facts or {}))
-
-    saved = job.ranks.once(lambda: checkpoints(folder))
     try:
-        trainer.train(resume_from_checkpoint=str(saved[-1]) if saved else None)
+        trainer.train(resume_from_checkpoint=str(newest) if newest else None)
     finally:
         trainer.accelerator.free_memory()
     if speed := trainer.throughput():

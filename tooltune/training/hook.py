@@ -47,7 +47,7 @@ class EpochHook(TrainerCallback):
         # Steps after the checkpoint are trained again.
         self._record.history = tuple(point for point in self._record.history if point.optimizer_step <= step)
         # Before the first step, or on a resume from a checkpoint whose scoring was cut short.
-        if step % len(self._trainer.steps) == 0 or step == state.max_steps:
+        if step % len(self._trainer.updates) == 0 or step == state.max_steps:
             self._close_epoch(step)
         self._bar = tqdm(
             total=state.max_steps, initial=step, desc="Training", leave=False, disable=self._ranks.hides_progress
@@ -95,7 +95,7 @@ class EpochHook(TrainerCallback):
 
     def _close_epoch(self, step: int) -> None:
         """Scores the epoch that ends at this step, and keeps its adapter if it is the best so far."""
-        epoch = math.ceil(step / len(self._trainer.steps))
+        epoch = math.ceil(step / len(self._trainer.updates))
         if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
         score = self._score(epoch, step)

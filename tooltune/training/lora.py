@@ -1,20 +1,85 @@
 """Loads the base model and puts LoRA on it."""
 
 import logging
-from typing import Any
+import re
+from dataclasses import replace
+from pathlib import Path
 
-from transformers import set_seed
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 
-from tooltune.config import Config
+from tooltune import ranks
+from tooltune.config import ModelConfig
+from tooltune.errors import UsageError, first_line
+from tooltune.files import read_json
 from tooltune.formats.base import Format
 from tooltune.generation import models
-from tooltune.generation.pretrained import pinned
-from tooltune.training import options
+from tooltune.generation.cuda import shards_weights
+from tooltune.generation.pretrained import load_config, model_class, pinned
+from tooltune.training import memory, options
+from tooltune.training.job import Setup
 
 log = logging.getLogger(__name__)
 
 
-def _token_rows(model: Any, tokenizer: Any, fmt: Format) -> dict[str, list[int]] | None:
+def lora_model(setup: Setup, checkpoint: Path | None) -> PeftModel:
+    """`checkpoint` is the one that the run goes on from. The trainer loads its weights."""
+    if setup.device.type == "cuda" and ranks.current().size == 1 and (count := torch.cuda.device_count()) > 1:
+        log.info("Training on the first of %d GPUs. To use them all, start with `accelerate launch`.", count)
+    model = models.load_base(setup.model, setup.tokenizer, setup.device, to_shard=shards_weights())
+    base = pinned(setup.model)
+    lora = options.lora_config(setup.lora, base)
+    lora.trainable_token_indices = lora.trainable_token_indices or _token_rows(model, setup.tokenizer, setup.fmt)
+    if checkpoint:  # It fits only the modules that its run began with.
+        lora.exclude_modules = read_json(checkpoint / "adapter_config.json").get("exclude_modules")
+    elif not lora.exclude_modules:
+        lora.exclude_modules = _all_but_the_language_model(model)
+    set_seed(setup.args.seed)
+    model = _with_lora(model, lora, setup.model)
+    lora.base_model_name_or_path = base.name
+    return model
+
+
+def check_fit(setup: Setup) -> None:
+    """Builds the model without weights, to see that LoRA finds its modules and that the weights fit in memory."""
+    models.import_bitsandbytes_offline()
+    config = load_config(setup.model)
+    lora = replace(options.lora_config(setup.lora, setup.model), init_lora_weights=True)
+    with torch.device("meta"):
+        model = model_class(config).from_config(config, trust_remote_code=setup.model.trust_remote_code)
+        _with_lora(model, lora, setup.model)
+    bits = setup.model.bits
+    bytes_each = bits / 8 if bits else models.pick_dtype(setup.model, setup.device).itemsize
+    shards = ranks.current().size if shards_weights() and not bits else 1
+    needed = model.num_parameters() * bytes_each / shards / 2**30
+    free = memory.free_bytes(setup.device) / 2**30
+    if needed > free:
+        raise UsageError(
+            f"The weights need {needed:.1f} GiB, and {free:.1f} GiB are free. "
+            "Pass model.bits=4, shard them with FSDP2, or choose a smaller model."
+        )
+
+
+def _with_lora(model: PreTrainedModel, lora: LoraConfig, config: ModelConfig) -> PeftModel:
+    try:
+        return get_peft_model(model, lora)
+    except ValueError as error:
+        raise UsageError(
+            f"LoRA cannot be put on {config.name}: {first_line(error)} Check lora.target_modules."
+        ) from error
+
+
+def _all_but_the_language_model(model: PreTrainedModel) -> str | None:
+    """A pattern for PEFT, or None for a model of text alone. Text never reaches a vision or audio tower."""
+    if model.config.get_text_config() is model.config:
+        return None
+    decoder = model.get_decoder()
+    name = next(name for name, module in model.named_modules() if module is decoder)
+    return rf"(?!{re.escape(name)}\.).*" if name else None
+
+
+def _token_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, fmt: Format) -> dict[str, list[int]] | None:
     """LoRA cannot teach a token whose rows were never trained: an added trigger, or a base model's end of turn."""
     frame = fmt.frame
     tokens = [fmt.trigger] if fmt.trigger in frame.control else []
@@ -25,17 +90,8 @@ def _token_rows(model: Any, tokenizer: Any, fmt: Format) -> dict[str, list[int]]
     log.warning(
         "The rows of %s are trained too. vLLM cannot load such an adapter; use `export --merge`.", ", ".join(tokens)
     )
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    inputs = model.get_input_embeddings()
+    outputs = model.get_output_embeddings()
     layers = [inputs] if inputs.weight is outputs.weight else [inputs, outputs]
     ids = sorted(set(tokenizer.convert_tokens_to_ids(tokens)))
     return {name: ids for name, module in model.named_modules() if any(module is layer for layer in layers)}
-
-
-def lora_model(config: Config, tokenizer: Any, fmt: Format) -> Any:
-    model = models.load_base(config.model, tokenizer, options.device_for(config.trainer))
-    lora = options.lora_config(config.lora, pinned(config.model))
-    lora.trainable_token_indices = lora.trainable_token_indices or _token_rows(model, tokenizer, fmt)
-    set_seed(config.seed)
-    model = options.with_lora(model, lora, config)
-    lora.base_model_name_or_path = pinned(config.model).name
-    return model

@@ -1,36 +1,38 @@
-"""Chooses the tokens in a pass, and whether activations must be checkpointed."""
+"""Estimates how many tokens of a pass fit in memory."""
 
 import os
-from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from tooltune.training.examples import Encoded
-from tooltune.training.tree import in_tree_order
+from tooltune.training.examples import Tokens
+from tooltune.training.forward import PassLoss
 
-# Passes of this size already keep the device busy.
-_ENOUGH_TOKENS = {"cpu": 512, "cuda": 8192}
+# The estimates are rough, and logits and the backward pass need room too.
+_USABLE_SHARE = 2 / 3
+# Gradients and Adam's two moments, in fp32.
+_BYTES_PER_TRAINED_WEIGHT = 12
+_PROBE_TOKENS = 256
 
 
-def longest(dataset: Sequence[Encoded]) -> int:
-    return max(len(tokens.ids) for trace in dataset for tokens in trace.sequences)
+@dataclass(frozen=True)
+class Room:
+    """The tokens that fit in one pass, without and with activation checkpointing."""
 
-
-def token_budget(dataset: Sequence[Encoded], device: torch.device, room: int) -> int:
-    """Large enough for the longest sequence, and for a long shared prefix to serve many branches."""
-    shared = sorted(
-        size for _, size in in_tree_order([tokens for trace in dataset[:2000] for tokens in trace.sequences])
-    )
-    wanted = max(_ENOUGH_TOKENS.get(device.type, 512), int(1.5 * shared[len(shared) // 2]))
-    return max(longest(dataset), min(wanted, room))
+    plain: int
+    checkpointed: int
+    # The keys and values that a branch copies from one ancestor, as a share of a token's activations.
+    ancestor_cost: float = 0.0
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        unused_by_torch = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused_by_torch
     free = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")  # A container sees its host's memory.
     if limit.exists() and limit.read_text().strip().isdigit():
@@ -38,9 +40,57 @@ def free_bytes(device: torch.device) -> int:
     return free // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
-def tokens_that_fit(model: Any) -> int:
-    """An estimate, for a pass without checkpointing, that leaves a third of the free memory spare."""
+def estimate_room(loss: PassLoss, longest: int, shards: int = 1) -> Room:
+    """`shards` is the number of ranks among which FSDP will split the weights."""
+    model = loss.model
     config = model.config.get_text_config()
-    inner = getattr(config, "intermediate_size", None)
-    values = 14 * config.hidden_size + 5 * (inner if isinstance(inner, int) else 4 * config.hidden_size)
-    return int(free_bytes(model.device) / 1.5 / (values * config.num_hidden_layers * max(model.dtype.itemsize, 3)))
+    # Norms and LoRA keep some values in fp32, even beside 16-bit weights.
+    value_bytes = max(model.dtype.itemsize, 3)
+    layer_bytes = _values_in_a_layer(config) * value_bytes
+    if loss.attention is None:
+        if model.device == loss.device:  # Recurrent layers keep far more than their width suggests.
+            layer_bytes = max(layer_bytes, _measured_token_bytes(loss, longest) // config.num_hidden_layers)
+        if config._attn_implementation == "eager":  # It keeps every score, before and after the softmax.
+            layer_bytes += 2 * getattr(config, "num_attention_heads", 0) * longest * value_bytes
+    usable = max(0, _free_in_training(model, loss.device, shards)) * _USABLE_SHARE
+    # Checkpointing keeps each layer's input, and one layer's activations with their gradients.
+    checkpointed_bytes = config.num_hidden_layers * config.hidden_size * value_bytes + 2 * layer_bytes
+    return Room(
+        plain=int(usable / (layer_bytes * config.num_hidden_layers)),
+        checkpointed=int(usable / checkpointed_bytes),
+        ancestor_cost=2 * config.hidden_size * model.dtype.itemsize / layer_bytes,
+    )
+
+
+def _values_in_a_layer(config: PreTrainedConfig) -> int:
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+    if not isinstance(inner, int):
+        inner = 4 * config.hidden_size
+    experts = getattr(config, "num_experts_per_tok", None) or 1
+    return 12 * config.hidden_size + experts * (2 * config.hidden_size + 5 * inner)
+
+
+def _measured_token_bytes(loss: PassLoss, longest: int) -> int:
+    """What a short pass keeps for its backward pass, for each token."""
+    length = min(_PROBE_TOKENS, longest)
+    weights = {weight.untyped_storage().data_ptr() for weight in loss.model.parameters()}
+    kept: dict[int, torch.Tensor] = {}
+
+    def keep(tensor: torch.Tensor) -> None:
+        kept[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+    probe = Tokens(np.zeros(length + 1, np.int32), np.arange(length + 1) == length)
+    loss.model.train()
+    with loss.active(), torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed):
+        loss([probe])
+    return sum(tensor.untyped_storage().nbytes() for place, tensor in kept.items() if place not in weights) // length
+
+
+def _free_in_training(model: PreTrainedModel, device: torch.device, shards: int) -> int:
+    needed = _BYTES_PER_TRAINED_WEIGHT * model.num_parameters(only_trainable=True) // shards
+    if model.device != device:
+        # This rank's shard is still to come. Beside it stand the embeddings, the head and two layers, gathered.
+        weights = model.get_memory_footprint()
+        layer = weights // model.config.get_text_config().num_hidden_layers
+        needed += weights // shards + 2 * layer + 2 * model.get_input_embeddings().weight.nbytes
+    return free_bytes(device) - needed

@@ -5,15 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from peft import LoraConfig
 from trl import SFTConfig
 
 from tooltune.config import Config, ModelConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
-from tooltune.generation.models import import_bitsandbytes_offline, pick_device, pick_dtype
-from tooltune.generation.pretrained import load_config
-from tooltune.training import memory
+from tooltune.generation.models import pick_device, pick_dtype
 
 _REFUSED = {
     "tooltune builds its own batches and labels; see the sharing.* keys": (
@@ -36,6 +33,14 @@ _REFUSED = {
     "checkpoints must be whole to resume from": "save_only_model save_on_each_node enable_jit_checkpoint",
     "tooltune runs on one device, DDP or FSDP2": "deepspeed parallelism_config torch_compile",
 }
+
+
+class _OneDeviceConfig(SFTConfig):
+    """A process that sees several GPUs would otherwise be given DataParallel, which TRL refuses."""
+
+    @property
+    def n_gpu(self) -> int:
+        return min(super().n_gpu, 1)
 
 
 def _check_names(section: str, given: Mapping[str, Any], kind: Any) -> None:
@@ -76,7 +81,7 @@ def sft_config(config: Config) -> SFTConfig:
         require_extra("qlora", "bitsandbytes")
     device = device_for(config.trainer)
     if config.sharing.attention == "flex" and device.type != "cuda":
-        raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=sdpa.")
+        raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=auto.")
     dtype = pick_dtype(config.model, device)
     if "gradient_checkpointing" in options:
         options["activation_checkpointing"] = options.pop("gradient_checkpointing")
@@ -91,7 +96,7 @@ def sft_config(config: Config) -> SFTConfig:
     }
     fixed = {"seed": config.seed, "dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
     try:
-        return SFTConfig(**defaults | options | fixed)
+        return _OneDeviceConfig(**defaults | options | fixed)
     except (ValueError, TypeError) as error:
         raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
 
@@ -108,29 +113,3 @@ def lora_config(lora: dict[str, Any], model: ModelConfig) -> LoraConfig:
         return LoraConfig(**{"task_type": "CAUSAL_LM", "revision": model.revision} | lora)
     except (ValueError, TypeError) as error:
         raise UsageError(f"The lora.* settings are refused: {first_line(error)}") from error
-
-
-def check_fit(config: Config) -> None:
-    """Builds the model without weights, to see that LoRA finds its modules and that the weights fit in memory."""
-    import_bitsandbytes_offline()
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            load_config(config.model), trust_remote_code=config.model.trust_remote_code
-        )
-        with_lora(model, dataclasses.replace(lora_config(config.lora, config.model), init_lora_weights=True), config)
-    device = device_for(config.trainer)
-    bytes_each = config.model.bits / 8 if config.model.bits else pick_dtype(config.model, device).itemsize
-    needed, free = model.num_parameters() * bytes_each / 2**30, memory.free_bytes(device) / 2**30
-    if needed > free:
-        raise UsageError(
-            f"The weights need {needed:.1f} GiB, and {free:.1f} GiB are free. Pass model.bits=4, or a smaller model."
-        )
-
-
-def with_lora(model: Any, lora: LoraConfig, config: Config) -> Any:
-    try:
-        return get_peft_model(model, lora)
-    except ValueError as error:
-        raise UsageError(
-            f"LoRA cannot be put on {config.model.name}: {first_line(error)} Check lora.target_modules."
-        ) from error

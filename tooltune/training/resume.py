@@ -21,6 +21,7 @@ _FREE = {
     "resume",
     "dry_run",
     "sharing.token_budget",
+    "sharing.attention",
     "eval.batch_size",
     "eval.bfcl_dir",
     "trainer.logging_steps",

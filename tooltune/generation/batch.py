@@ -1,0 +1,139 @@
+"""Rows that are decoded together: their common prefix runs once, and finished rows leave."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+from typing import Literal
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+from tooltune.generation.cuda import without_cudnn_attention
+from tooltune.generation.guided import Chooser, GrammarError
+from tooltune.generation.kv_cache import GrowingLayer, only_full_attention, stacked
+
+_PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
+
+
+@dataclass(eq=False)
+class Row:
+    """A prompt and the tokens written after it. `status` is set when it is finished."""
+
+    prompt: list[int]
+    limit: int
+    choose: Chooser | None = None
+    # Ends the row early, given its tokens so far.
+    enough: Callable[[list[int]], bool] | None = None
+    new: list[int] = field(default_factory=list)
+    status: Literal["ok", "cut_off", "failed"] | None = None
+    error: str = ""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.new)
+
+    def advance(self, logits: torch.Tensor, best: int, stops: Sequence[int]) -> None:
+        try:
+            token = self.choose(logits, best) if self.choose else best
+        except GrammarError as error:
+            self.status = "failed"
+            self.error = str(error)
+            return
+        if token not in stops:
+            self.new.append(token)
+        if token in stops or (self.enough and self.enough(self.new)):
+            self.status = "ok"
+        elif len(self.new) >= self.limit:
+            self.status = "cut_off"
+
+
+class Batch:
+    """Between calls it holds the logits of each row's next token: `advance` uses them, and `step` makes the next."""
+
+    def __init__(self, model: PreTrainedModel, rows: list[Row]) -> None:
+        self.rows = rows
+        self._model = model
+        inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self._takes = inspect.signature(inner.forward).parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in self._takes), "past_key_values")
+        self.can_join = only_full_attention(model.config)
+        self._cache = Cache(layer_class_to_replicate=GrowingLayer) if self.can_join else None
+        self._prefill([row.prompt + row.new for row in rows])
+
+    @property
+    def live(self) -> list[Row]:
+        return [row for row in self.rows if not row.status]
+
+    def advance(self, stops: Sequence[int]) -> Iterator[Row]:
+        """Gives each row its next token, and yields it."""
+        for row, logits, best in zip(self.rows, self._logits, self._logits.argmax(-1).tolist(), strict=True):
+            row.advance(logits, best, stops)
+            yield row
+
+    def step(self) -> None:
+        if len(self.live) < len(self.rows):
+            self._drop_finished()
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
+        self._forward(self._tensor([row.new[-1:] for row in self.rows]), self._mask)
+
+    def join(self, other: "Batch") -> None:
+        """Takes in the other batch's rows. Both must be `can_join`."""
+        assert self._cache is not None and other._cache is not None
+        for ours, theirs in zip(self._cache.layers, other._cache.layers, strict=True):
+            ours.add_rows(theirs)
+        self.rows = self.rows + other.rows
+        self._mask = stacked(self._mask, other._mask, dimension=1)
+        self._logits = torch.cat([self._logits, other._logits])
+
+    def _tensor(self, values: Sequence[int] | Sequence[list[int]]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self._model.device)
+
+    def _prefill(self, texts: list[list[int]]) -> None:
+        width = max(map(len, texts))
+        # Padding goes after the common prefix, which only full attention allows.
+        shared = min(len(commonprefix(texts)), min(map(len, texts)) - 1) if self.can_join else 0
+        ids = self._tensor([text[:shared] + text[-1:] * (width - len(text)) + text[shared:] for text in texts])
+        marks = [[1] * shared + [0] * (width - len(text)) + [1] * (len(text) - shared) for text in texts]
+        self._mask = self._tensor(marks)
+        if shared:
+            self._forward(ids[:1, :shared], self._mask[:1, :shared])
+        at_once = _PREFILL_TOKENS.get(ids.device.type, _PREFILL_TOKENS["cpu"])
+        stride = max(32, at_once // len(texts)) if self.can_join else width
+        for start in range(shared, width, stride):
+            self._forward(ids[:, start : start + stride], self._mask[:, : start + stride])
+
+    @torch.no_grad()
+    def _forward(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        optional = {"position_ids": positions, "logits_to_keep": 1}
+        extras = {name: value for name, value in optional.items() if name in self._takes}
+        if self._cache_name == "cache_params" and self._cache is not None:
+            mask = mask[:, -1:]
+        with without_cudnn_attention():
+            output = self._model(
+                input_ids=ids, attention_mask=mask, use_cache=True, **extras, **{self._cache_name: self._cache}
+            )
+        self._cache = getattr(output, self._cache_name)
+        self._logits = output.logits[:, -1].float()
+
+    def _drop_finished(self) -> None:
+        """Fills their places from the end, so that little of the cache moves."""
+        assert self._cache is not None
+        count = len(self.live)
+        holes = [place for place in range(count) if self.rows[place].status]
+        fillers = [place for place in range(count, len(self.rows)) if not self.rows[place].status]
+        filled = dict(zip(holes, fillers, strict=True))
+        kept = [filled.get(place, place) for place in range(count)]
+        self.rows = [self.rows[place] for place in kept]
+        self._mask = self._mask[kept]
+        if not self.can_join:
+            self._cache.reorder_cache(self._tensor(kept))
+            return
+        # When a long row has left, those that joined it need not carry its width.
+        unused = int(self._mask.any(0).int().argmax())
+        self._mask = self._mask[:, unused:]
+        moves = (self._tensor(holes), self._tensor(fillers))
+        for layer in self._cache.layers:
+            layer.drop_rows(*moves, count)
+            layer.drop_columns(unused)
