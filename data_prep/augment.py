@@ -1,7 +1,6 @@
 """Seeded augmentation: no-call examples, distractor tools, shuffled tools and function masking."""
 
 import re
-import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,8 +8,9 @@ from random import Random
 
 from tooltune.config import Augment
 from tooltune.data_prep.ledger import Draft, Ledger
+from tooltune.data_prep.masking import mask
 from tooltune.similarity import words
-from tooltune.trace import Call, Tool, Trace, Turn
+from tooltune.trace import Tool, Trace, Turn
 
 _COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
 _REFUSAL = Turn("assistant", thought="None of the tools does what is asked.")
@@ -18,6 +18,7 @@ _QUERIES_DRAWN = 8
 
 
 def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger) -> Iterator[Draft]:
+    """Each draft, varied as the options ask, followed by the copies made of it."""
     pool = list({tool.name: tool for draft in drafts for tool in draft.trace.tools}.values())
     # By source, or a query's style would give away that it does not belong to the tools.
     asked: dict[int, list[Trace]] = defaultdict(list)
@@ -64,7 +65,8 @@ def _topic(tool: Tool) -> set[str]:
 
 def _alike(tool: Tool, other: Tool) -> bool:
     """A look-alike of the right tool might fit too, which would make the label wrong."""
-    one, two = _topic(tool), _topic(other)
+    one = _topic(tool)
+    two = _topic(other)
     return tool.name == other.name or len(one & two) > 0.5 * min(len(one), len(two))
 
 
@@ -106,37 +108,3 @@ def _off_topic_query(tools: Sequence[Tool], asked: Sequence[Trace], rng: Random)
         return len(said & topic) / (1 + len(said))
 
     return max(queries, key=closeness, default=None)
-
-
-def mask(trace: Trace, rng: Random) -> Trace:
-    """Random names for tools and parameters. One with no description keeps its name, which is all that it has."""
-    taken = {tool.name for tool in trace.tools}
-
-    def fresh() -> str:
-        while (name := "".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 7)))) in taken:
-            pass
-        taken.add(name)
-        return name
-
-    names = {tool.name: fresh() for tool in trace.tools if tool.description}
-    keys = {
-        tool.name: {key: fresh() for key, spec in tool.parameters["properties"].items() if spec.get("description")}
-        for tool in trace.tools
-    }
-
-    def masked_tool(tool: Tool) -> Tool:
-        new, schema = keys[tool.name], dict(tool.parameters)
-        schema["properties"] = {new.get(key, key): spec for key, spec in schema["properties"].items()}
-        if "required" in schema:
-            schema["required"] = [new.get(key, key) for key in schema["required"]]
-        return Tool(names.get(tool.name, tool.name), tool.description, schema)
-
-    def masked_turn(turn: Turn) -> Turn:
-        calls, thought = [], turn.thought
-        for call in turn.calls:
-            new, name = keys.get(call.name, {}), names.get(call.name, call.name)
-            calls.append(Call(name, {new.get(key, key): value for key, value in call.arguments.items()}))
-            thought = re.sub(rf"(?<!\w){re.escape(call.name)}(?!\w)", name.replace("\\", r"\\"), thought)
-        return replace(turn, calls=tuple(calls), thought=thought)
-
-    return Trace(trace.id, tuple(map(masked_tool, trace.tools)), tuple(map(masked_turn, trace.turns)))

@@ -1,109 +1,130 @@
-"""Opens a file by its content: JSON in any layout and encoding, gzip, Parquet or Arrow."""
+"""Opens a file by its content: JSON in any layout and encoding, compressed or not, or a table."""
 
+import bz2
 import gzip
 import io
 import json
+import lzma
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from tooltune.data_prep import jsonstream, literals
+from tooltune.data_prep import jsonstream, tables
 from tooltune.data_prep.jsonstream import Entry
-from tooltune.data_prep.ledger import BadRecord, Dropped
-from tooltune.errors import first_line
+from tooltune.errors import UsageError
+from tooltune.messages.faults import Dropped
 
-# Set on a row from which nulls were removed, so that the change is counted.
-NULLS_REMOVED = "__nulls_removed__"
+READ_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".zst", ".xz", ".bz2")
+
+_ARCHIVE_NAME = re.compile(r".*\.(zip|7z|rar|tar|tgz|tar\.\w+)", re.IGNORECASE)
+_TABLE_NAME = re.compile(r".*\.[ct]sv(\.(gz|zst|xz|bz2))?", re.IGNORECASE)
+_ARCHIVES = {b"PK\x03\x04": "zip", b"7z\xbc\xaf": "7z", b"Rar!": "rar"}
+_TAR_MARK = slice(257, 262)
 
 
-class _Gzip(gzip.GzipFile):
-    """Ends quietly where the archive is cut, so that the records before the cut are still read."""
+def _open_zstd(path: Path) -> IO[bytes]:
+    import pyarrow as pa
 
-    cut = False
+    return pa.input_stream(path, compression="zstd")
 
-    def read(self, size: int | None = -1) -> bytes:
-        return self.read1(size or -1)
 
-    def read1(self, size: int = -1) -> bytes:
+_DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+}
+
+
+class _UntilCut(io.RawIOBase):
+    """Ends quietly where compressed data is cut, so that the records before the cut are still read."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        # `read1` gives what there is. `read` would lose it to the error.
+        self._read = stream.read1 if isinstance(stream, io.BufferedIOBase) else stream.read
+        self.cut = False
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
         try:
-            return super().read1(size)
-        except (EOFError, zlib.error, gzip.BadGzipFile):
+            data = b"" if self.cut else self._read(min(len(buffer), 2**16))
+        except (EOFError, OSError, zlib.error, lzma.LZMAError):
             self.cut = True
-            return b""
+            return 0
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._stream.close()
+        super().close()
 
 
-def _magic(path: Path) -> bytes:
+def is_archive_name(name: str) -> bool:
+    return bool(_ARCHIVE_NAME.fullmatch(name))
+
+
+def _open_bytes(path: Path) -> io.BufferedReader:
     with path.open("rb") as file:
-        return file.read(6)
+        start = file.read(6)
+    for mark, decompressor in _DECOMPRESSORS.items():
+        if start.startswith(mark):
+            return io.BufferedReader(_UntilCut(decompressor(path)))
+    return path.open("rb")
 
 
-def open_text(path: Path) -> io.TextIOWrapper:
-    binary: IO[bytes] = _Gzip(path) if _magic(path).startswith(b"\x1f\x8b") else path.open("rb")  # type: ignore[assignment]
-    encoding = json.detect_encoding(binary.read(4))
-    binary.seek(0)
-    return io.TextIOWrapper(binary, encoding=encoding, errors="surrogateescape")
+def _start_of(path: Path) -> bytes:
+    """The first bytes, after decompressing. An archive of several files is refused."""
+    with _open_bytes(path) as file:
+        start = file.read(512)
+    kind = "tar" if start[_TAR_MARK] == b"ustar" and b"\0" in start[:257] else _ARCHIVES.get(start[:4])
+    if kind and path.suffix.lower() in (".xlsx", ".ods"):
+        raise UsageError(f"{path} is a spreadsheet. Save it as CSV, and name that.")
+    if kind:
+        raise UsageError(f"{path} is a {kind} archive. Unpack it, and name the folder.")
+    return start
 
 
-def entries(path: Path, is_record: Callable[[Any], bool]) -> Iterator[Entry]:
-    if _magic(path).startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        yield from _table(path)
+def open_text(path: Path, newline: str | None = None) -> io.TextIOWrapper:
+    encoding = json.detect_encoding(_start_of(path)[:4])
+    return io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="surrogateescape", newline=newline)
+
+
+def entries(
+    path: Path, is_record: Callable[[Any], bool], skips: Callable[[str], bool] = lambda keys: False
+) -> Iterator[Entry]:
+    """Each record of a file. `skips` is given the keys that a record stands under, and may leave it out."""
+    start = _start_of(path)
+    if start.startswith(tables.ARROW_STARTS):
+        yield from tables.arrow_entries(path, start)
         return
     try:
-        with open_text(path) as file:
-            lines = jsonstream.is_json_lines(file)
-        with open_text(path) as file:
-            last: Dropped | None = None
-            for position, value, last in jsonstream.read_lines(file) if lines else jsonstream.Document(file, is_record):
-                yield position, value, last
-            if getattr(file.buffer, "cut", False) and not (last and last.reason == "cut_off_file"):
-                yield "end", None, Dropped("cut_off_file", "the gzip archive is cut off or damaged")
+        yield from _text_entries(path, is_record, skips)
     except UnicodeError as error:
         yield "end", None, Dropped("cut_off_file", f"the text breaks off: {error}")
+    except jsonstream.LostPlace as lost:
+        raise UsageError(
+            f"{path}, {lost}. The records after it cannot be told apart. Mend the quotes and brackets there."
+        ) from lost
 
 
-def _table(path: Path) -> Iterator[Entry]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    number = 0
-    try:
-        if _magic(path).startswith(b"PAR1"):
-            batches = pq.ParquetFile(path).iter_batches(batch_size=256)
-        elif _magic(path) == b"ARROW1":
-            batches = pa.ipc.open_file(pa.memory_map(str(path))).read_all().to_batches()
+def _text_entries(path: Path, is_record: Callable[[Any], bool], skips: Callable[[str], bool]) -> Iterator[Entry]:
+    with open_text(path) as file:
+        is_table = bool(_TABLE_NAME.fullmatch(path.name)) and not file.read(100).lstrip().startswith(("{", "["))
+    with open_text(path) as file:
+        is_lines = not is_table and jsonstream.is_json_lines(file)
+    with open_text(path, newline="" if is_table else None) as file:
+        if is_table:
+            found = tables.csv_entries(path, file)
         else:
-            batches = pa.ipc.open_stream(pa.memory_map(str(path)))
-        for batch in batches:
-            for row in batch.to_pylist():
-                number += 1
-                yield f"row {number}", *_row(row, pa.struct(batch.schema))
-    except (pa.ArrowException, OSError) as error:
-        yield f"row {number + 1}", None, Dropped("cut_off_file", first_line(error))
-
-
-def _row(row: Any, kind: Any) -> tuple[Any, Dropped | None]:
-    removed: list[str] = []
-    try:
-        value = literals.check_value(_from_arrow(row, kind, removed))
-    except BadRecord as bad:
-        return row, bad.dropped
-    except (ValueError, RecursionError) as error:
-        return row, Dropped("invalid_json", first_line(error))
-    return (value | {NULLS_REMOVED: True} if removed else value), None
-
-
-def _from_arrow(value: Any, kind: Any, removed: list[str]) -> Any:
-    """A struct column gives every row the keys of all the others, as nulls. Those are taken out again."""
-    if isinstance(value, dict):
-        removed += [key for key, item in value.items() if item is None]
-        return {
-            key: _from_arrow(item, kind.field(key).type, removed) for key, item in value.items() if item is not None
-        }
-    if isinstance(value, list) and hasattr(kind, "item_type"):
-        return {key: _from_arrow(item, kind.item_type, removed) for key, item in value}
-    if isinstance(value, list):
-        return [_from_arrow(item, kind.value_type, removed) for item in value]
-    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
-        return json.loads(value)
-    return value
+            found = jsonstream.read_lines(file) if is_lines else iter(jsonstream.Document(file, is_record, skips))
+        last: Dropped | None = None
+        for position, value, last in found:
+            yield position, value, last
+        stream = getattr(file.buffer, "raw", None)
+        if isinstance(stream, _UntilCut) and stream.cut and not (last and last.reason == "cut_off_file"):
+            yield "end", None, Dropped("cut_off_file", "the compressed data is cut off or damaged")

@@ -1,17 +1,26 @@
-"""Joins step rows into traces, wherever they stand in the input."""
+"""Joins the rows that hold the steps of one conversation, wherever they stand in the input."""
 
 import hashlib
-import marshal
+import json
+import pickle
 import sqlite3
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
-from tooltune.data_prep.ledger import Draft, Dropped, Ledger, Record
+from tooltune.data_prep.ledger import Draft, Ledger, Record
+from tooltune.data_prep.readers.logs import Exchange
+from tooltune.messages.faults import Dropped
 from tooltune.trace import Tool, Trace, Turn
 
 Step = tuple[Record, tuple[Turn, ...]]
+
+_REPEATED = Dropped("duplicate", "the same step stands in another row")
+
+
+def _hash(text: str, before: bytes = b"") -> bytes:
+    return hashlib.sha1(before + text.encode(errors="surrogatepass"), usedforsecurity=False).digest()
 
 
 class Spill:
@@ -26,20 +35,27 @@ class Spill:
             "CREATE TABLE rows(head INTEGER, row BLOB); CREATE INDEX by_head ON rows(head);"
         )
 
-    def add(self, system: str, query: str, row: Any) -> None:
-        key = hashlib.sha1(f"{system}\0{query}".encode(errors="surrogatepass"), usedforsecurity=False).digest()
-        found = self._db.execute("SELECT id FROM heads WHERE key = ?", (key,)).fetchone()
+    def add(self, key: str, row: Any, head: Any = None) -> None:
+        """`head` is what all rows of this key share. It is stored once."""
+        hashed = _hash(key)
+        found = self._db.execute("SELECT id FROM heads WHERE key = ?", (hashed,)).fetchone()
         if found is None:
-            cursor = self._db.execute("INSERT INTO heads(key, head) VALUES (?, ?)", (key, marshal.dumps(system)))
+            cursor = self._db.execute("INSERT INTO heads(key, head) VALUES (?, ?)", (hashed, pickle.dumps(head)))
             found = (cursor.lastrowid,)
-        self._db.execute("INSERT INTO rows VALUES (?, ?)", (found[0], marshal.dumps(row)))
+        self._db.execute("INSERT INTO rows VALUES (?, ?)", (found[0], pickle.dumps(row)))
 
-    def groups(self) -> Iterator[tuple[str, list[Any]]]:
-        """Each system prompt with the rows of one query, in order of first appearance."""
+    def first(self, key: str) -> Any:
+        """The first row of this key, or None."""
+        query = "SELECT row FROM rows WHERE head = (SELECT id FROM heads WHERE key = ?) ORDER BY rowid"
+        found = self._db.execute(query, (_hash(key),)).fetchone()
+        return pickle.loads(found[0]) if found else None
+
+    def groups(self) -> Iterator[tuple[Any, list[Any]]]:
+        """Each head with its rows, in order of first appearance."""
         rows = self._db.execute("SELECT head, row FROM rows INDEXED BY by_head ORDER BY head, rowid")
-        for head, group in groupby(rows, key=lambda row: row[0]):
-            (system,) = self._db.execute("SELECT head FROM heads WHERE id = ?", (head,)).fetchone()
-            yield marshal.loads(system), [marshal.loads(row) for _, row in group]
+        for number, group in groupby(rows, key=lambda row: row[0]):
+            (head,) = self._db.execute("SELECT head FROM heads WHERE id = ?", (number,)).fetchone()
+            yield pickle.loads(head), [pickle.loads(row) for _, row in group]
 
     def close(self) -> None:
         self._db.close()
@@ -51,20 +67,81 @@ def _same(turn: Turn, other: Turn) -> bool:
     return same_text and (not turn.calls + other.calls or repr(turn.calls) == repr(other.calls))
 
 
-def join(name: str, tools: tuple[Tool, ...], steps: Sequence[Step], ledger: Ledger) -> list[Draft]:
-    """One draft for each branch. A step that several branches share is a target in only one of them."""
+def join_steps(name: str, tools: tuple[Tool, ...], steps: Sequence[Step], ledger: Ledger) -> list[Draft]:
+    """ToolBench's rows as one draft for each branch. A step that several branches share is a target in only one."""
     branches: list[tuple[list[Turn], dict[int, Record]]] = []
     for record, turns in sorted(steps, key=lambda step: -len(step[1])):
         last = len(turns) - 1
         holders = [branch for branch in branches if all(map(_same, turns, branch[0]))]
         if any(last in records for _, records in holders):
-            ledger.drop_step(record, Dropped("duplicate", "the same step stands in another row"))
+            ledger.drop_step(record, _REPEATED)
         elif holders:
-            holders[0][0][last] = replace(turns[last], weight=1)
-            holders[0][1][last] = record
+            branch, records = holders[0]
+            branch[last] = turns[last]
+            records[last] = record
         else:
             branches.append((list(turns), {last: record}))
     return [
         Draft(Trace(f"{name}/{number}" if number else name, tools, tuple(turns)), records)
         for number, (turns, records) in enumerate(branches)
     ]
+
+
+@dataclass(frozen=True)
+class _Request:
+    """A logged request. For each turn, it has two hashes of the conversation up to there."""
+
+    record: Record
+    exchange: Exchange
+    # With the tools and the system prompt: requests with the same one can be a single trace.
+    prompts: list[bytes]
+    # Without them, since both may change while a conversation goes on.
+    dialogues: list[bytes]
+
+
+def _hashed(record: Record, exchange: Exchange) -> _Request:
+    request = _Request(record, exchange, [], [])
+    prompt = _hash(repr(exchange.trace.tools))
+    dialogue = b""
+    for turn in exchange.trace.turns:
+        # Clients send a reply back without its thought, and may reorder its keys or trim its words.
+        said = json.dumps([turn.role, turn.content.strip(), [call.to_json() for call in turn.calls]], sort_keys=True)
+        prompt = _hash(said, prompt)
+        if turn.role != "system":
+            dialogue = _hash(said, dialogue)
+        request.prompts.append(prompt)
+        request.dialogues.append(dialogue)
+    return request
+
+
+def join_requests(logged: Sequence[tuple[Record, Exchange]], ledger: Ledger) -> Iterator[Draft]:
+    """Requests that extend one another as one draft. Each step is a target once, as its own response has it."""
+    requests = [_hashed(record, exchange) for record, exchange in logged]
+    owners: dict[bytes, _Request] = {}
+    trained: set[bytes] = set()
+    for request in requests:
+        request.record.open_steps = len(request.exchange.own)
+        for index in request.exchange.own:
+            trained.add(request.dialogues[index])
+            if owners.setdefault(request.prompts[index], request) is not request:
+                ledger.drop_step(request.record, _REPEATED)
+    for request in sorted(requests, key=lambda each: -len(each.prompts)):
+        if any(owners.get(request.prompts[index]) is request for index in request.exchange.own):
+            yield _branch(request, owners, trained)
+
+
+def _branch(request: _Request, owners: dict[bytes, _Request], trained: set[bytes]) -> Draft:
+    """Takes the steps on this request's path out of `owners`. A step whose own request is not logged is its own."""
+    turns = list(request.exchange.trace.turns)
+    records = {}
+    for index, turn in enumerate(turns):
+        if owner := owners.pop(request.prompts[index], None):
+            turns[index] = owner.exchange.trace.turns[index]
+            records[index] = owner.record
+        elif turn.is_target and request.dialogues[index] not in trained:
+            trained.add(request.dialogues[index])
+            request.record.open_steps += 1
+            records[index] = request.record
+        elif turn.is_target:
+            turns[index] = replace(turn, weight=0)
+    return Draft(replace(request.exchange.trace, turns=tuple(turns)), records)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from tooltune.errors import UsageError
+from tooltune.messages.faults import BadRecord, Dropped  # noqa: F401
 from tooltune.trace import Json, Trace
 
 # Sound records that an option or the source's own marks leave out. `strict` does not stop at these.
@@ -17,23 +18,21 @@ BY_CHOICE = {
     "bfcl_overlap",
     "give_up",
     "marked_invalid",
+    "not_a_model_call",
     "over_limit",
     "down_weighted",
 }
-
-
-class BadRecord(Exception):
-    """Raised inside a reader. It leaves the reader as a `Dropped`."""
-
-    def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(detail or reason)
-        self.dropped = Dropped(reason, detail)
-
-
-@dataclass(frozen=True)
-class Dropped:
-    reason: str
-    detail: str = ""
+_UNREAD_CALL = {
+    *("no_tool_list", "invalid_tools", "tool_not_defined", "invalid_call", "unreadable_arguments"),
+    *("unknown_notation", "missing_result", "result_without_call", "unknown_key", "unknown_part"),
+}
+# What the user can do about a reason, where its name does not say.
+MENDS = {
+    "too_long": "Raise trainer.max_length.",
+    "no_tool_list": "Give the tools with --tools FILE, or data.tools=FILE in training.",
+    "unknown_format": "docs/data.md lists the formats that tooltune reads.",
+    "not_a_model_call": "Export the spans or runs of the model's own calls.",
+}
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +56,7 @@ class Draft:
     source: int = 0
 
     def note(self, repair: str) -> None:
+        """Counts a change against every record behind the trace."""
         for record in self.records.values():
             record.repairs.add(repair)
 
@@ -72,8 +72,14 @@ class Draft:
 
 class Ledger:
     def __init__(self, rejects: IO[str] | None = None, strict: bool = False) -> None:
-        self._rejects, self._strict = rejects, strict
-        self.read = self.kept = self.traces = self.steps = 0
+        self._rejects = rejects
+        self._strict = strict
+        self.read = 0
+        self.kept = 0
+        self.traces = 0
+        self.steps = 0
+        self.call_steps = 0
+        self.call_steps_dropped = 0
         self.dropped: Counter[str] = Counter()
         self.repaired: Counter[str] = Counter()
         self.steps_dropped: Counter[str] = Counter()
@@ -81,10 +87,18 @@ class Ledger:
         self.added: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()
+        self.left_out: dict[str, str] = {}
+
+    def leave_out(self, name: str, why: str) -> None:
+        """Notes a file, or a key in one, that is not read at all."""
+        self.skipped[why] += 1
+        self.left_out[name] = why
 
     def drop(self, record: Record, why: Dropped) -> None:
         self._mention(record, why, "record")
         self.dropped[why.reason] += 1
+        # A record that no reader took whole has no steps to count. These reasons say that it made a call.
+        self.call_steps_dropped += why.reason in _UNREAD_CALL
 
     def drop_step(self, record: Record, why: Dropped) -> None:
         """Counts a step that is no longer a target. The record goes with its last step."""
@@ -98,8 +112,11 @@ class Ledger:
             self.drop(record, why)
 
     def refuse(self, draft: Draft, turn: int, why: Dropped) -> None:
+        """Makes one step of a draft history."""
         turns = list(draft.trace.turns)
         if record := draft.records.pop(turn, None):
+            if why.reason not in BY_CHOICE and (turns[turn].calls or why.reason == "call_as_text"):
+                self.call_steps_dropped += 1
             if record.raw is None and self._rejects and why.reason != "over_limit":
                 record.raw = replace(draft.trace, turns=tuple(turns[: turn + 1])).to_json()
             self.drop_step(record, why)
@@ -113,7 +130,9 @@ class Ledger:
             self.refuse(draft, turn, why)
 
     def keep(self, draft: Draft) -> Trace:
+        """Counts the draft as kept, and gives its trace."""
         trace = draft.trimmed()
+        self.call_steps += sum(bool(trace.turns[index].calls) for index in draft.records)
         self.traces += 1
         self.steps += len(trace.targets)
         for record in draft.records.values():
@@ -132,7 +151,8 @@ class Ledger:
     def _mention(self, record: Record, why: Dropped, scope: str) -> None:
         where = f"{record.file}, {record.position}" + (f": {why.detail}" if why.detail else "")
         if self._strict and why.reason not in BY_CHOICE:
-            raise UsageError(f"{why.reason} in {where}. Mend that record, or turn strict off to drop it.")
+            mend = MENDS.get(why.reason, "Mend that record, or turn strict off to drop it.")
+            raise UsageError(f"{why.reason} in {where}. {mend}")
         self.examples.setdefault(why.reason, where.encode(errors="replace").decode())
         if self._rejects and why.reason not in ("over_limit", "down_weighted"):
             row = {"file": record.file, "position": record.position, "reason": why.reason, "detail": why.detail}
@@ -140,17 +160,13 @@ class Ledger:
             self._rejects.write(json.dumps(row | {"scope": scope, "record": record.raw}, default=str) + "\n")
 
     def require_some(self) -> None:
+        """Raises if nothing was kept, with the commonest reason."""
         if self.kept:
             return
         if not self.read:
             raise UsageError("The input holds no records. Give a file of tool-use conversations.")
         reason, count = self.dropped.most_common(1)[0]
-        mend = {
-            "too_long": "Raise trainer.max_length.",
-            "unknown_format": (
-                "tooltune reads ToolBench, OpenAI, ShareGPT, Glaive, xLAM, Hermes, ToolACE and Seal-Tools."
-            ),
-        }.get(reason, "Check that this is the file you meant, and that it is whole.")
+        mend = MENDS.get(reason, "Check that this is the file you meant, and that it is whole.")
         raise UsageError(f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}")
 
     def report(self) -> Json:
@@ -162,4 +178,5 @@ class Ledger:
             "traces": self.traces,
             "steps": self.steps,
             "examples": self.examples,
+            "left_out": self.left_out,
         }

@@ -1,6 +1,7 @@
 """Read, repair, filter, mix and augment. The caller settles each draft with `Ledger.keep`."""
 
 import heapq
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -8,15 +9,20 @@ from random import Random
 from typing import Any
 
 from tooltune.config import Augment, DataConfig
+from tooltune.data_prep.audit import left_out_lines
 from tooltune.data_prep.augment import augment
 from tooltune.data_prep.filters import Sieve
-from tooltune.data_prep.ledger import Draft, Dropped, Ledger
+from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.repair import repair
-from tooltune.data_prep.scrub import scrub
+from tooltune.data_prep.scrub import Scrubber
 from tooltune.data_prep.sources import Source, resolve
 from tooltune.data_prep.split import split
-from tooltune.trace import Trace
+from tooltune.data_prep.tool_lists import load_tools
+from tooltune.messages.faults import Dropped
+from tooltune.trace import Json, Trace
+
+log = logging.getLogger(__name__)
 
 
 def prepare(
@@ -41,10 +47,12 @@ def prepare(
 def _mixed(
     sources: Sequence[Source], options: DataConfig, ledger: Ledger, seed: int, avoid: Sequence[str]
 ) -> Iterator[Draft]:
-    reader, sieve = SourceReader(ledger, options.keep_retries), Sieve(options.filters, avoid)
+    reader = SourceReader(ledger, options.keep_retries, load_tools(options.tools))
+    sieve = Sieve(options.filters, avoid)
+    scrubber = Scrubber(options.redact)
     for number, source in enumerate(sources):
         rng = Random(f"{seed}:{number}")
-        drafts: Iterable[Draft] = _cleaned(reader.read(source), sieve, options.redact, ledger)
+        drafts: Iterable[Draft] = _cleaned(reader.read(source), sieve, scrubber, ledger)
         for draft in _sample(drafts, source.limit, rng, ledger) if source.limit else drafts:
             copies = int(source.weight) + (rng.random() < source.weight % 1)
             if not copies:
@@ -58,9 +66,9 @@ def _mixed(
             yield from (draft, *extra)
 
 
-def _cleaned(drafts: Iterable[Draft], sieve: Sieve, redact: bool, ledger: Ledger) -> Iterator[Draft]:
+def _cleaned(drafts: Iterable[Draft], sieve: Sieve, scrubber: Scrubber, ledger: Ledger) -> Iterator[Draft]:
     for draft in drafts:
-        scrub(draft, redact)
+        scrubber.scrub(draft)
         repair(draft, ledger)
         sieve.apply(draft, ledger)
         if draft.trace.targets:
@@ -89,9 +97,27 @@ def _hide_tools(train: Sequence[Draft], held: Sequence[Draft]) -> None:
             draft.note("held_out_tool_removed")
 
 
-def read_traces(paths: Any) -> tuple[list[Trace], dict[str, Any]]:
+def read_traces(paths: Any) -> tuple[list[Trace], Json]:
     """The traces in any supported files, repaired and checked, and the data report."""
+    return _read_all(resolve(paths), DataConfig())
+
+
+def traces_at(paths: Any, tools: str | None = None, redact: bool = False) -> list[Trace]:
+    """The traces of an evaluation set, as written: nothing is redacted, and a folder's held-out files are read.
+
+    Few-shot examples are shown to a model, so they should be read with `redact`.
+    """
+    traces, report = _read_all(resolve(paths, whole=True), DataConfig(tools=tools, redact=redact))
+    if report["steps_dropped"] or report["dropped"]:
+        log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
+    return traces
+
+
+def _read_all(sources: Sequence[Source], options: DataConfig) -> tuple[list[Trace], Json]:
     ledger = Ledger()
-    traces = [ledger.keep(draft) for draft in prepare(resolve(paths), DataConfig(), ledger)[0]]
+    drafts, _ = prepare(sources, options, ledger)
+    traces = [ledger.keep(draft) for draft in drafts]
     ledger.require_some()
+    for line in left_out_lines(ledger):
+        log.warning("%s", line)
     return traces, ledger.report()

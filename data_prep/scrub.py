@@ -1,66 +1,119 @@
-"""Redacts likely API keys, and replaces halves of surrogate pairs, which no tokenizer or file takes."""
+"""Changes a trace's text: redacts credentials, and replaces halves of surrogate pairs, which no tokenizer takes."""
 
+import hashlib
+import logging
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
+from tooltune.data_prep import credentials
 from tooltune.data_prep.ledger import Draft
+from tooltune.data_prep.repair import repaired_turn
+from tooltune.messages.faults import BadRecord
 from tooltune.trace import Call, Tool, Trace
+
+log = logging.getLogger(__name__)
 
 REDACTED = "REDACTED_KEY"
 
-# One pattern for each start, because `re` finds a literal start much faster than a choice.
-_KNOWN = [
-    re.compile(pattern)
-    for pattern in (
-        r"sk(?<![\w-]sk)[-_](?=[\w-]{0,200}\d)[\w-]{20,}",
-        r"AKIA[0-9A-Z]{16}",
-        r"AIza[\w-]{35}",
-        r"gh[pousr]_[A-Za-z0-9]{30,}",
-        r"hf_[A-Za-z0-9]{30,}",
-        r"xox[abprs]-[\w-]{20,}",
-        r"eyJ[\w-]{10,2000}\.eyJ[\w-]{10,}\.[\w-]{10,}",
-    )
-]
-_RANDOM = r"(?=[\w.-]{0,200}\d)(?=[\w.-]{0,200}[A-Za-z])[\w-][\w.-]{14,}[\w-]"
-_NAME = r"(api|access|auth|secret|private|subscription|app)[-_ ]?(key|token)|secret|bearer|^(key|token|appid)$"
-_SECRET_NAME, _SECRET_VALUE = re.compile(_NAME, re.I), re.compile(_RANDOM)
-_AFTER_NAME = [
-    re.compile(rf"""{end}[\\"'` ]{{0,4}}(?:[:=]| is)?[\\"'` ]{{0,4}}(?<![\w-])({_RANDOM})""")
-    for end in ("key", "Key", "KEY", "token", "Token", "TOKEN", "secret", "Secret", "SECRET", "Bearer")
-]
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
-@lru_cache(maxsize=4096)
-def _is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+class Scrubber:
+    def __init__(self, redact: bool) -> None:
+        self._redact = redact
+        # For each redacted trace, the different traces that became it.
+        self._originals: dict[bytes, dict[bytes, int]] = {}
+
+    def scrub(self, draft: Draft) -> None:
+        strings: list[str] = []
+        named: list[Any] = []
+        _collect(_texts_of(draft.trace), strings, named)
+        text = "\n".join(strings)
+        if not text.isascii() and _HALF_PAIR.search(text):
+            draft.trace = _rewritten(draft.trace, _whole_characters)
+            draft.note("broken_character_replaced")
+        if self._redact and (keys := credentials.in_text(text) | _named_keys(named)):
+            self._replace(draft, sorted(keys, key=lambda key: (text.find(key), key)))
+
+    def _replace(self, draft: Draft, keys: list[str]) -> None:
+        """A call that was valid stays valid: if its schema refuses the placeholder, a stand-in of its shape is used."""
+        trace = draft.trace
+        first = self._first_number(trace, keys)
+        sound = _sound_steps(trace)
+        for substitute in (_placeholder, credentials.stand_in):
+            redacted = _without(trace, {key: substitute(key, first + place) for place, key in enumerate(keys)})
+            if _sound_steps(redacted) >= sound:
+                if redacted != trace:
+                    draft.trace = redacted
+                    draft.note("api_key_redacted")
+                return
+        draft.note("api_key_left")
+        log.warning("%s holds a likely API key that its tool's schema allows no stand-in for. It is left in.", trace.id)
+
+    def _first_number(self, trace: Trace, keys: list[str]) -> int:
+        """Traces that differ only in their keys get different numbers, so that they do not become duplicates."""
+        blanked = _without(trace, dict.fromkeys(keys, REDACTED))
+        alike = self._originals.setdefault(_hash((blanked.tools, blanked.turns)), {})
+        return 1 + len(keys) * alike.setdefault(_hash((trace.tools, trace.turns)), len(alike))
 
 
-def _collect(values: Iterable[Any], strings: list[str], secrets: list[Any]) -> None:
+def _hash(value: object) -> bytes:
+    return hashlib.sha1(repr(value).encode(), usedforsecurity=False).digest()
+
+
+def _placeholder(key: str, number: int) -> str:
+    return REDACTED if number == 1 else f"{REDACTED}_{number}"
+
+
+def _sound_steps(trace: Trace) -> set[int]:
+    sound = set()
+    for index in trace.targets:
+        try:
+            repaired_turn(trace.turns[index], {tool.name: tool for tool in trace.tools}, set())
+        except BadRecord:
+            continue
+        sound.add(index)
+    return sound
+
+
+def _texts_of(trace: Trace) -> list[Any]:
+    tools = [(tool.name, tool.description, tool.schema) for tool in trace.tools]
+    calls = [(call.name, call.arguments) for turn in trace.turns for call in turn.calls]
+    return [trace.id, tools, calls, [(turn.content, turn.thought) for turn in trace.turns]]
+
+
+def _collect(values: Iterable[Any], strings: list[str], named: list[Any]) -> None:
     """Gathers every string, and the values that stand under a name such as `api_key`."""
     for value in values:
         if type(value) is str:
             strings.append(value)
         elif type(value) is dict:
             strings += value
-            secrets += [value[name] for name in filter(_is_secret_name, value)]
-            _collect(value.values(), strings, secrets)
+            named += [value[name] for name in filter(credentials.is_credential_name, value)]
+            _collect(value.values(), strings, named)
         elif type(value) in (list, tuple):
-            _collect(value, strings, secrets)
+            _collect(value, strings, named)
 
 
-def _named_keys(secrets: list[Any]) -> set[str]:
-    """Under a secret's name stands its value, or a schema with examples of it."""
-    samples = [
-        [each.get(key) for key in ("examples", "example", "default")] if type(each) is dict else each
-        for each in secrets
-    ]
+def _named_keys(named: list[Any]) -> set[str]:
+    """Under a credential's name stands its value, or a schema with examples of it."""
     strings: list[str] = []
-    _collect(samples, strings, [])
-    return set(filter(_SECRET_VALUE.fullmatch, strings))
+    for value in named:
+        if type(value) is dict:
+            value = [value.get(key) for key in ("examples", "example", "example_value", "default", "const", "enum")]
+        _collect([value], strings, [])
+    return set(filter(credentials.looks_random, strings))
+
+
+def _whole_characters(text: str) -> str:
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def _without(trace: Trace, substitutes: dict[str, str]) -> Trace:
+    pattern = re.compile("|".join(map(re.escape, sorted(substitutes, key=len, reverse=True))))
+    return _rewritten(trace, lambda text: pattern.sub(lambda match: substitutes[match[0]], text))
 
 
 def _mapped(value: Any, change: Callable[[str], str]) -> Any:
@@ -73,7 +126,7 @@ def _mapped(value: Any, change: Callable[[str], str]) -> Any:
 
 def _rewritten(trace: Trace, change: Callable[[str], str]) -> Trace:
     tools = [
-        Tool(change(tool.name), change(tool.description), _mapped(tool.parameters, change)) for tool in trace.tools
+        Tool(*_mapped([tool.name, tool.description, tool.parameters, tool.written], change)) for tool in trace.tools
     ]
     turns = [
         replace(
@@ -85,32 +138,3 @@ def _rewritten(trace: Trace, change: Callable[[str], str]) -> Trace:
         for turn in trace.turns
     ]
     return Trace(change(trace.id), tuple(tools), tuple(turns))
-
-
-def keys_in(text: str) -> set[str]:
-    keys = {match for pattern in _KNOWN for match in pattern.findall(text)}
-    for pattern in _AFTER_NAME:
-        for match in pattern.finditer(text):
-            if _SECRET_NAME.search(text[max(0, match.start() - 14) : match.start(1)]):
-                keys.add(match[1])
-    return keys
-
-
-def scrub(draft: Draft, redact: bool) -> None:
-    trace = draft.trace
-    parts = [(tool.name, tool.description, tool.parameters) for tool in trace.tools]
-    calls = [(call.name, call.arguments) for turn in trace.turns for call in turn.calls]
-    strings: list[str] = []
-    secrets: list[Any] = []
-    _collect([trace.id, parts, calls, [(turn.content, turn.thought) for turn in trace.turns]], strings, secrets)
-    text = "\n".join(strings)
-    if not text.isascii() and _HALF_PAIR.search(text):
-        draft.trace = _rewritten(trace, lambda each: each.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
-        draft.note("broken_character_replaced")
-    if not redact:
-        return
-    keys = keys_in(text) | _named_keys(secrets)
-    if keys:
-        pattern = re.compile("|".join(map(re.escape, sorted(keys, key=len, reverse=True))))
-        draft.trace = _rewritten(draft.trace, lambda each: pattern.sub(REDACTED, each))
-        draft.note("api_key_redacted")

@@ -9,12 +9,13 @@ import pytest
 
 from tests import standins, tiny
 from tests.tiny import calls, tool, trace, user
-from tooltune.data_prep import jsonstream, literals
+from tooltune.data_prep import jsonstream
 from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
+from tooltune.messages import literals
 
 ROWS = [each.to_json() for each in tiny.LESSONS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

@@ -7,11 +7,11 @@ from hypothesis import given
 
 from tests import strategies, tiny
 from tests.tiny import WEATHER, calls, trace, user
-from tooltune.data_prep.literals import python_literal
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.readers.sharegpt import TOOLACE_MARK
 from tooltune.data_prep.readers.toolbench import RETRY_MARK
 from tooltune.data_prep.synth import sets
+from tooltune.messages.literals import python_literal
 from tooltune.trace import Call, Turn
 
 
@@ -71,7 +71,7 @@ def as_toolace(sample):
         for t in sample.turns
     ]
     return {
-        "system": f"Here is a {TOOLACE_MARK}:\n{json.dumps(functions(sample))}. \nReply in brackets.",
+        "system": f"Here is a {TOOLACE_MARK}:\n{json.dumps(functions(sample))}. \nNO other text MUST be included.",
         "conversations": turns,
     }
 
@@ -84,7 +84,7 @@ def as_glaive(sample):
         return {"user": "USER", "assistant": "ASSISTANT", "tool": "FUNCTION RESPONSE"}[turn.role] + f": {turn.content}"
 
     listed = "\n\n".join(json.dumps(each, indent=4) for each in functions(sample))
-    return {"system": f"SYSTEM: Use these if required -\n{listed}", "chat": "\n\n\n".join(map(said, sample.turns))}
+    return {"system": f"SYSTEM: Use them if required -\n{listed}", "chat": "\n\n\n".join(map(said, sample.turns))}
 
 
 def as_xlam(sample):
@@ -259,7 +259,7 @@ def test_seal_tools_are_joined_by_name_and_dependent_calls_wait(tmp_path):
         ("xlam", 987, 976),
         ("seal-tools", 1400, 1390),
         ("glaive", 300, 265),
-        ("openai", 96, 96),
+        ("openai", 86, 86),
     ],
 )
 def test_real_sets_convert_with_every_record_explained_and_then_stay_the_same(

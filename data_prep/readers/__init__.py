@@ -3,54 +3,96 @@
 from collections.abc import Callable
 from typing import Any
 
+from tooltune.data_prep.readers import langchain, logs, tracing
+from tooltune.data_prep.readers.bodies import is_list_of_objects, read_chat
 from tooltune.data_prep.readers.glaive import read_glaive
-from tooltune.data_prep.readers.openai import read_openai
 from tooltune.data_prep.readers.queries import read_xlam
-from tooltune.data_prep.readers.sharegpt import TOOLACE_MARK, read_hermes, read_sharegpt, read_toolace
+from tooltune.data_prep.readers.sharegpt import TOOLACE_ANY_MARK, read_hermes, read_sharegpt, read_toolace
 from tooltune.data_prep.readers.toolbench import TOOLS_MARK
+from tooltune.messages.faults import BadRecord, wrong_shapes_refused
+from tooltune.messages.literals import unpack
 from tooltune.trace import Json, Trace
 
 # Formats in which one record is one conversation. ToolBench and Seal-Tools need more, and are read in `reading`.
 READERS: dict[str, Callable[[Json, set[str]], Trace]] = {
-    "openai": read_openai,
+    **dict.fromkeys(("openai", "anthropic", "bedrock", "gemini", "responses", "langchain"), read_chat),
     "sharegpt": read_sharegpt,
     "hermes": read_hermes,
     "toolace": read_toolace,
     "glaive": read_glaive,
     "xlam": read_xlam,
 }
+# Formats in which one record is one request and its response.
+LOG_READERS: dict[str, Callable[[Json, set[str]], logs.Exchange]] = {
+    "request_response": logs.read_log,
+    "prompt_completion": logs.read_prompt_completion,
+    "opentelemetry": tracing.read_span,
+    "langsmith": tracing.read_run,
+}
 
 _KEYS = {
     "toolbench_answer": {"answer_generation"},
-    "openai": {"messages"},
+    "otlp_export": {"resourceSpans"},
+    "langsmith": {"run_type", "inputs"},
     "xlam": {"query", "answers", "tools"},
     "seal": {"query", "calling"},
     "seal_tool": {"api_name", "api_description"},
-    "glaive": {"chat"},
 }
 
 
 def detect(row: Any) -> str | None:
     if not isinstance(row, dict):
         return None
-    if turns := row.get("conversations"):
-        if isinstance(turns, list) and isinstance(turns[0], dict) and detect(turns[0]):
+    try:
+        with wrong_shapes_refused():
+            return _format_of(row)
+    except BadRecord:  # The reader will say what is wrong with it.
+        return "sharegpt" if "conversations" in row else "openai" if "messages" in row else None
+
+
+def is_record(row: Any) -> bool:
+    return detect(row) is not None
+
+
+def _format_of(row: Json) -> str | None:
+    if turns := unpack(row.get("conversations"), set(), "malformed_record"):
+        if isinstance(turns, list) and detect(turns[0]):
             return None  # A wrapper whose key happens to be "conversations".
-        return _dialect(row, turns)
-    return next((name for name, keys in _KEYS.items() if keys <= row.keys()), None)
+        return _sharegpt_dialect(row, turns if isinstance(turns, list) else [turns])
+    if "messages" not in row:
+        for name, keys in _KEYS.items():
+            if keys <= row.keys():
+                return name
+        if tracing.is_span(row):
+            return "opentelemetry"
+    if logs.is_log(row):
+        return "prompt_completion" if "completion" in row and "messages" not in row else "request_response"
+    if "messages" in row:
+        return _chat_dialect(row)
+    if is_list_of_objects(row.get("contents")):
+        return "gemini"
+    if is_list_of_objects(row.get("input")):
+        return "responses"
+    return "glaive" if "chat" in row else None
 
 
-def _dialect(row: Json, turns: Any) -> str:
-    listed = turns if isinstance(turns, list) else [turns]
-    texts = [turn.get("value", turn.get("content")) if isinstance(turn, dict) else turn for turn in listed]
+def _sharegpt_dialect(row: Json, turns: list[Any]) -> str:
+    texts = [turn.get("value", turn.get("content")) if isinstance(turn, dict) else turn for turn in turns]
     first = str(row.get("system") or texts[0])
     if TOOLS_MARK in first:
         return "toolbench"
-    if TOOLACE_MARK in first:
+    if "that you can invoke" in first and TOOLACE_ANY_MARK.search(first):
         return "toolace"
     tagged = any(isinstance(text, str) and text.rstrip().endswith("</tool_call>") for text in texts)
     return "hermes" if tagged or "</tools>" in first else "sharegpt"
 
 
-def is_record(row: Any) -> bool:
-    return detect(row) is not None
+def _chat_dialect(row: Json) -> str:
+    """One reader takes them all, so this only names the format in the report."""
+    messages = row["messages"] if isinstance(row["messages"], list) else []
+    if any(map(langchain.is_langchain, messages[:1])):
+        return "langchain"
+    parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
+    if "toolConfig" in row or any("type" not in part for part in parts if isinstance(part, dict)):
+        return "bedrock"
+    return "anthropic" if any(isinstance(part, dict) and part["type"] == "tool_use" for part in parts) else "openai"

@@ -3,17 +3,23 @@
 import re
 from collections.abc import Mapping
 
-from tooltune.data_prep.ledger import BadRecord
-from tooltune.data_prep.readers.common import read_call, read_calls, read_list, read_text, read_tools
+from tooltune.data_prep.readers.bodies import read_system
+from tooltune.data_prep.readers.common import call_of, calls_of, system_turns
 from tooltune.files import dumps
+from tooltune.messages.faults import BadRecord
+from tooltune.messages.keys import refuse_unknown
+from tooltune.messages.literals import read_list
+from tooltune.messages.parts import read_text
+from tooltune.messages.tools import read_tools
 from tooltune.trace import Call, Json, Trace, Turn
 
 
 def read_xlam(row: Json, repairs: set[str]) -> Trace:
     if row["answers"] in (None, ""):
         raise BadRecord("no_target", "answers is empty; write [] where no tool fits")
-    turns = (Turn("user", read_text(row["query"])), Turn("assistant", calls=read_calls(row["answers"], repairs)))
-    return Trace("", read_tools(row["tools"], repairs), turns)
+    query = Turn("user", read_text(row["query"]))
+    step = Turn("assistant", calls=calls_of(row["answers"], repairs))
+    return Trace("", read_tools(row["tools"], repairs), (*system_turns(read_system(row)), query, step))
 
 
 def read_seal(row: Json, repairs: set[str], catalogue: Mapping[str, Json]) -> Trace:
@@ -22,27 +28,25 @@ def read_seal(row: Json, repairs: set[str], catalogue: Mapping[str, Json]) -> Tr
     names = list(dict.fromkeys(entry["api"] for entry in calling))
     if missing := [name for name in names if name not in catalogue]:
         raise BadRecord("tool_not_defined", f"{missing[0]} is not defined; put Seal-Tools' tool.jsonl beside this file")
-    turns = [Turn("user", read_text(row["query"]))]
+    turns = [*system_turns(read_system(row)), Turn("user", read_text(row["query"]))]
     calls: list[Call] = []
     results: list[Json] = []
     for entry in calling:
-        call = read_call({"name": entry["api"], "arguments": entry.get("parameters")}, repairs)
+        refuse_unknown(entry, {"api", "parameters", "responses"}, "a call")
+        call = call_of({"name": entry["api"], "arguments": entry.get("parameters")}, repairs)
         needed = set(re.findall(r"API_call_\d+", dumps(call.arguments)))
         if any(needed & set(result.values()) for result in results):
-            turns += [Turn("assistant", calls=tuple(calls)), *(Turn("tool", dumps(result)) for result in results)]
-            calls, results = [], []
+            turns.append(Turn("assistant", calls=tuple(calls)))
+            turns += [Turn("tool", dumps(result)) for result in results]
+            calls.clear()
+            results.clear()
             repairs.add("dependent_calls_split")
         calls.append(call)
         results.append(dict(zip(catalogue[call.name].get("responses", {}), entry.get("responses", []), strict=False)))
-    specs = [
-        {
-            "name": name,
-            "description": catalogue[name].get("api_description"),
-            "parameters": {
-                "properties": catalogue[name].get("parameters"),
-                "required": catalogue[name].get("required") or [],
-            },
-        }
-        for name in names
-    ]
-    return Trace("", read_tools(specs, repairs), (*turns, Turn("assistant", calls=tuple(calls))))
+    tools = read_tools([_seal_tool(catalogue[name]) for name in names], repairs)
+    return Trace("", tools, (*turns, Turn("assistant", calls=tuple(calls))))
+
+
+def _seal_tool(entry: Json) -> Json:
+    parameters = {"properties": entry.get("parameters"), "required": entry.get("required") or []}
+    return {"name": entry["api_name"], "description": entry.get("api_description"), "parameters": parameters}

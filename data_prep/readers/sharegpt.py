@@ -4,44 +4,50 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tooltune.data_prep.ledger import BadRecord
-from tooltune.data_prep.literals import DECODER, check_value, loose
-from tooltune.data_prep.readers.common import flattened, json_values, read_call, read_list, read_tools
-from tooltune.data_prep.readers.openai import read_message
+from tooltune.data_prep.readers import boilerplate
+from tooltune.data_prep.readers.bodies import read_body
+from tooltune.data_prep.readers.common import call_of, json_values, system_turns, with_thought_apart
 from tooltune.files import dumps
+from tooltune.messages.faults import BadRecord
+from tooltune.messages.literals import DECODER, check_value, loose, read_list
+from tooltune.messages.tools import read_tools
 from tooltune.trace import Call, Json, Tool, Trace, Turn
 
 TOOLACE_MARK = "list of functions in JSON format that you can invoke"
+# ToolACE also lists tools in YAML, XML and more, and asks for calls in hundreds of made-up notations.
+TOOLACE_ANY_MARK = re.compile(r"(?:Here is a )?list of functions in [\w -]{1,20} format that you can invoke")
+_ASKED_NOTATION = re.compile(r"Put it in the format of\s*(.{0,40})")
 _HERMES_TOOLS = re.compile(r"<tools>(?:\s|\\n)*([\[{].*?)(?:\s|\\n)*</tools>", re.DOTALL)
-_THINKING = re.compile(r"\s*<(think|scratch_pad)>(.*?)</\1>\s*", re.DOTALL)
 _PADDING = re.compile(r"^(?:\s|\\n)+|(?:\s|\\n)+$")
 _PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{},]""", re.DOTALL)
+_CHAT_KEYS = {"from": "role", "value": "content"}
 
 
 def conversation(row: Json, repairs: set[str]) -> list[Json]:
     """The row's turns under OpenAI's key names."""
     turns = read_list(row["conversations"], repairs, "malformed_record")
-    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-    return system + [{"role": turn.get("from"), "content": turn.get("value"), **turn} for turn in turns]
+    if any(turn.get("value") and turn.get("content") not in (None, turn["value"]) for turn in turns):
+        raise BadRecord("malformed_record", "a turn has both a value and other content")
+    return [{_CHAT_KEYS.get(key, key): item for key, item in turn.items() if item is not None} for turn in turns]
 
 
 def read_sharegpt(row: Json, repairs: set[str]) -> Trace:
-    turns = tuple(read_message(message, repairs) for message in conversation(row, repairs))
-    return Trace("", read_tools(row.get("tools") or row.get("functions"), repairs), turns)
+    return read_body({**row, "messages": conversation(row, repairs)}, repairs).trace(repairs)
 
 
 def read_hermes(row: Json, repairs: set[str]) -> Trace:
     trace = read_sharegpt(row, repairs)
-    tools, turns = trace.tools, []
+    tools = trace.tools
+    turns: list[Turn] = []
     for turn in trace.turns:
         if turn.role == "system" and (listed := _HERMES_TOOLS.search(turn.content)):
             tools = tools or _hermes_tools(listed[1], repairs)
-            repairs.add("boilerplate_removed")
+            around = turn.content[: listed.start()], turn.content[listed.end() :]
+            turns += system_turns(boilerplate.without(boilerplate.HERMES, repairs, *around))
         elif turn.role == "assistant":
-            turns.append(_hermes_reply(turn, repairs))
+            turns.append(_hermes_reply(with_thought_apart(turn, repairs), repairs))
         elif turn.role == "tool" or turn.content.lstrip().startswith("<tool_response>"):
-            results = re.findall(r"<tool_response>(.*?)</tool_response>", turn.content, re.DOTALL) or [turn.content]
-            turns += [Turn("tool", result.strip()) for result in results]
+            turns += _hermes_results(turn.content)
         else:
             turns.append(turn)
     return Trace("", tools, tuple(turns))
@@ -49,14 +55,22 @@ def read_hermes(row: Json, repairs: set[str]) -> Trace:
 
 def _hermes_tools(text: str, repairs: set[str]) -> tuple[Tool, ...]:
     try:
-        return read_tools(flattened(json_values(text)), repairs)
+        return read_tools(json_values(text)[0], repairs)
     except ValueError:
         return read_tools(text, repairs)
 
 
+def _hermes_results(text: str) -> list[Turn]:
+    """Words that stand outside the tags are the user's."""
+    pieces = re.split(r"<tool_response>(.*?)</tool_response>(?=(?:\s|\\n)*(?:<tool_response>|$)|\n)", text, flags=re.S)
+    if len(pieces) == 1:
+        return [Turn("tool", text.strip())]
+    words = _PADDING.sub("", "".join(pieces[::2]))
+    return [Turn("tool", result.strip()) for result in pieces[1::2]] + ([Turn("user", words)] if words else [])
+
+
 def _hermes_reply(turn: Turn, repairs: set[str]) -> Turn:
-    thinking = _THINKING.match(turn.content)
-    words, opened, rest = turn.content[thinking.end() if thinking else 0 :].partition("<tool_call>")
+    words, opened, rest = turn.content.partition("<tool_call>")
     calls = list(turn.calls)
     while opened:
         rest = _PADDING.sub("", rest)
@@ -65,23 +79,28 @@ def _hermes_reply(turn: Turn, repairs: set[str]) -> Turn:
         except ValueError:
             end = len(rest.partition("</tool_call>")[0])
             value = loose(_PADDING.sub("", rest[:end]), repairs, "unreadable_arguments")
-        calls.append(read_call(check_value(value), repairs))
+        calls.append(call_of(check_value(value), repairs))
         more, opened, rest = rest[end:].partition("<tool_call>")
+        if not more.replace("\\n", "").lstrip().startswith("</tool_call>") and "</tool_call>" in more:
+            raise BadRecord("invalid_call", "a <tool_call> block holds more than one call")
         words += _PADDING.sub("", more.replace("</tool_call>", "", 1))
-    return replace(
-        turn, content=words.strip(), calls=tuple(calls), thought=thinking[2].strip() if thinking else turn.thought
-    )
+    return replace(turn, content=words.strip(), calls=tuple(calls))
 
 
 def read_toolace(row: Json, repairs: set[str]) -> Trace:
     system, *rest = read_sharegpt(row, repairs).turns
-    listed = system.content.partition(TOOLACE_MARK)[2].lstrip(":. \r\n")
-    tools = read_tools(flattened(json_values(listed)), repairs)
-    repairs.add("boilerplate_removed")
-    turns: list[Turn] = []
+    if TOOLACE_MARK not in system.content:
+        raise BadRecord("unknown_notation", "the system prompt does not list the tools as JSON")
+    opening, listed = TOOLACE_ANY_MARK.split(system.content, maxsplit=1)
+    functions, closing = json_values(listed.lstrip(":. \r\n"))
+    if (asked := _ASKED_NOTATION.search(closing)) and not re.match(r"\[\w+\(", asked[1]):
+        raise BadRecord("unknown_notation", f"calls are written as {asked[1]!r}")
+    tools = read_tools(functions, repairs)
+    turns = list(system_turns(boilerplate.without(boilerplate.TOOLACE, repairs, opening, closing.lstrip("."))))
     for turn in rest:
         if turn.role == "assistant" and re.match(r"\s*\[[^\[\]\n]+\(", turn.content):
-            turns.append(replace(turn, content="", calls=tuple(_bracket_calls(turn.content, tools, repairs))))
+            calls = (*turn.calls, *_bracket_calls(turn.content, tools, repairs))
+            turns.append(replace(turn, content="", calls=calls))
         elif turn.role == "tool" and turn.content.lstrip().startswith("[{"):
             results = loose(turn.content, repairs, "malformed_record")
             turns += [Turn("tool", dumps(result.get("results", result))) for result in results]
@@ -101,17 +120,23 @@ def _bracket_calls(text: str, tools: tuple[Tool, ...], repairs: set[str]) -> Ite
         for pair in pairs:
             key, _, value = pair.partition("=")
             arguments[key.strip()] = loose(value, set(), "unreadable_arguments")
-        yield read_call({"name": name, "arguments": arguments}, repairs)
+        yield Call(name, arguments)
         rest = rest.lstrip(", \n")
 
 
 def _until_closed(text: str) -> tuple[list[str], str]:
-    pieces, depth, start = [], 0, 0
+    """The arguments up to the call's closing bracket, and the text after it."""
+    pieces = []
+    depth = 0
+    start = 0
     for match in _PIECE.finditer(text):
         if depth == 0 and match[0] in (",", ")"):
             pieces.append(text[start : match.start()])
             start = match.end()
             if match[0] == ")":
                 return [piece for piece in pieces if piece.strip()], text[start:]
-        depth += (match[0] in ("(", "[", "{")) - (match[0] in (")", "]", "}"))
+        elif match[0] in ("(", "[", "{"):
+            depth += 1
+        elif match[0] in (")", "]", "}"):
+            depth -= 1
     raise BadRecord("unreadable_arguments", "a call is not closed")

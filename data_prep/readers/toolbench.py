@@ -1,14 +1,18 @@
 """ToolBench: released step rows, and the raw answer files of ToolBench and StableToolBench."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from tooltune.data_prep.ledger import BadRecord
-from tooltune.data_prep.literals import loose, python_literal
-from tooltune.data_prep.readers.common import read_call, read_role, read_text, read_tools
-from tooltune.data_prep.readers.openai import read_message
+from tooltune.data_prep.readers import boilerplate
+from tooltune.data_prep.readers.common import call_of, system_turns
+from tooltune.messages.chat import Message, read_message, read_role
+from tooltune.messages.faults import BadRecord
+from tooltune.messages.literals import loose, python_literal
+from tooltune.messages.parts import read_result
+from tooltune.messages.tools import read_tools
+from tooltune.messages.turns import assistant_turn
 from tooltune.trace import Json, Tool, Turn
 
 TOOLS_MARK = "Specifically, you have access to the following APIs: "
@@ -22,26 +26,33 @@ _DESCRIPTION = re.compile(
 _ACTION = re.compile(r"(?:^|\n)Action:[ \t]*([^\n]*)\s*\nAction Input:")
 
 
-def split_system(system: str) -> tuple[str, str]:
-    overview, _, listed = system.partition(TOOLS_MARK)
-    return overview, listed
+@dataclass(frozen=True)
+class Setting:
+    """What all steps of a task share. `system` is the system prompt less the boilerplate, and nearly always empty."""
+
+    tools: tuple[Tool, ...]
+    system: tuple[Turn, ...]
+    repairs: frozenset[str]
 
 
 @lru_cache(maxsize=1024)
-def tools_in_system(system: str) -> tuple[tuple[Tool, ...], frozenset[str]]:
-    overview, listed = split_system(system)
+def setting_in_system(system: str) -> Setting:
+    """A step row's system prompt ends with the tools as a Python repr."""
+    overview, _, listed = system.partition(TOOLS_MARK)
     try:
         functions = python_literal(listed)
     except ValueError:
         functions = loose(listed, set(), "invalid_tools")
+    return read_setting(functions, overview)
+
+
+def read_setting(functions: list[Json], overview: str) -> Setting:
     repairs: set[str] = set()
-    return toolbench_tools(functions, overview, repairs), frozenset(repairs)
-
-
-def toolbench_tools(functions: list[Json], overview: str, repairs: set[str]) -> tuple[Tool, ...]:
     specs = [_without_boilerplate(entry.get("function", entry), overview) for entry in functions]
-    repairs.add("boilerplate_removed")
-    return read_tools([spec for spec in specs if spec["name"] != "Finish"], repairs)
+    # These schemas are ToolBench's own making, so no runtime will ever be sent them as written.
+    tools = read_tools([spec for spec in specs if spec["name"] != "Finish"], repairs, as_written=False)
+    system = boilerplate.without(boilerplate.TOOLBENCH, repairs, overview)
+    return Setting(tools, system_turns(system), frozenset(repairs))
 
 
 def _without_boilerplate(spec: Json, overview: str) -> Json:
@@ -67,41 +78,48 @@ def _parameter(schema: Json) -> Json:
 
 
 def read_step(messages: list[Json], keep_retries: bool, repairs: set[str]) -> tuple[Turn, ...]:
-    """One step with its history. Only the last turn is a target."""
+    """One step with its history, without the system prompt. Only the last turn is a target."""
     turns: list[Turn] = []
     skip_result = False
-    for index, message in enumerate(messages):
-        role, text = read_role(message.get("role")), read_text(message.get("content"))
-        if role == "assistant":
-            try:
-                turn, skip_result = _assistant(message, text, repairs), False
-            except BadRecord:
-                if index == len(messages) - 1:
-                    raise
-                repairs.add("unreadable_history_step_removed")
-                skip_result = True
-                continue
+    for index, entry in enumerate(messages):
+        is_last = index == len(messages) - 1
+        try:
+            turn = _turn(read_message(entry, repairs), repairs)
+        except BadRecord as bad:
+            if is_last or read_role(entry.get("role")) != "assistant" or bad.dropped.reason.startswith("unknown"):
+                raise
+            repairs.add("unreadable_history_step_removed")
+            skip_result = True
+            continue
+        if turn.role == "assistant":
+            skip_result = False
             if turns and turns[-1].role == "assistant" and not turns[-1].calls:
                 earlier = turns.pop()
                 turn = replace(turn, thought="\n".join(filter(None, [earlier.thought, earlier.content, turn.thought])))
-            turns.append(replace(turn, weight=int(index == len(messages) - 1)))
-        elif role == "tool" and not skip_result:
-            turns.append(Turn("tool", text))
-        elif role == "user" and not keep_retries and turns and text.lstrip().startswith(RETRY_MARK):
+            turns.append(turn if is_last else replace(turn, weight=0))
+        elif turn.role == "user" and turns and turn.content.startswith(RETRY_MARK) and not keep_retries:
             repairs.add("retry_message_removed")
-        elif role == "user":
-            turns.append(Turn("user", text.strip().removesuffix("Begin!").strip()))
+        elif not (turn.role == "tool" and skip_result) and not (turn.role == "system" and index == 0):
+            turns.append(turn)
     if not turns or not turns[-1].is_target:
         raise BadRecord("no_target", "the row does not end with an assistant turn")
     return tuple(turns)
 
 
-def _assistant(message: Json, text: str, repairs: set[str]) -> Turn:
-    turn = read_message(message, repairs)
+def _turn(message: Message, repairs: set[str]) -> Turn:
+    if message.role == "assistant":
+        return _step(assistant_turn(message), repairs)
+    if message.content.results:
+        return Turn("tool", "\n".join(result.text for result in message.content.results))
+    text = "\n".join(message.content.words).strip()
+    return Turn("system", text) if message.role == "system" else Turn("user", text.removesuffix("Begin!").strip())
+
+
+def _step(turn: Turn, repairs: set[str]) -> Turn:
     if turn.calls:
-        turn = replace(turn, content="", thought=text.strip())
-    elif text.lstrip().startswith(("Thought:", "Action:")):
-        turn = _react(text, repairs)
+        turn = replace(turn, content="", thought=turn.content.strip() or turn.thought)
+    elif turn.content.lstrip().startswith(("Thought:", "Action:")):
+        turn = _react(turn, repairs)
     if not (finish := [call.arguments for call in turn.calls if call.name == "Finish"]):
         return turn
     if len(turn.calls) > 1:
@@ -112,21 +130,23 @@ def _assistant(message: Json, text: str, repairs: set[str]) -> Turn:
 def _final_answer(arguments: dict[str, Any]) -> str:
     if arguments.get("return_type") == "give_up_and_restart":
         raise BadRecord("give_up")
-    if not (answer := read_text(arguments.get("final_answer")).strip()):
+    if not (answer := read_result(arguments.get("final_answer")).strip()):
         raise BadRecord("empty_answer", "Finish has no final_answer")
     return answer
 
 
-def _react(text: str, repairs: set[str]) -> Turn:
+def _react(turn: Turn, repairs: set[str]) -> Turn:
     """A thought or an argument may quote the marks, so the last pair after which the input parses is taken."""
+    text = turn.content
     failure = None
     for match in reversed(list(_ACTION.finditer(text))[-8:]):
         try:
-            call = read_call({"name": match[1].strip(), "arguments": text[match.end() :]}, repairs)
+            call = call_of({"name": match[1].strip(), "arguments": text[match.end() :]}, repairs)
         except BadRecord as bad:
             failure = failure or bad
             continue
-        return Turn("assistant", calls=(call,), thought=text[: match.start()].strip().removeprefix("Thought:").strip())
+        thought = text[: match.start()].strip().removeprefix("Thought:").strip()
+        return Turn("assistant", calls=(call,), thought=thought, weight=turn.weight)
     raise failure or BadRecord("invalid_call", "no Action and Action Input")
 
 

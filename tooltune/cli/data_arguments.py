@@ -9,9 +9,9 @@ from tooltune.cli.arguments import add_command, count
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add(
-        "inputs", nargs="+", metavar="INPUT", help="file, folder, glob or Hub dataset; may end in @weight=W or @limit=N"
-    )
+    options = "@weight=W, @limit=N, @split=NAME or @config=NAME"
+    add("inputs", nargs="+", metavar="INPUT", help=f"file, folder, glob or Hub dataset; may end in {options}")
+    add("--tools", metavar="TOOLS", help="the tools for records that list none: FILE.py, or schemas in FILE.json")
     add("--report", type=Path, metavar="FILE", help="write the data report as JSON")
     add("--strict", action="store_true", help="stop at the first bad record")
     add("--limit", type=count, metavar="N", help="keep a seeded sample of N traces")

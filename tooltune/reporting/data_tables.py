@@ -5,18 +5,28 @@ from tooltune.trace import Json
 
 
 def data_summary(report: Json) -> str:
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{count} {reason}" for reason, count in counts.items())
-
-    text = (
+    """One line: what was read, kept, dropped and redacted, what was not read, and what the data would teach wrongly."""
+    sentences = [
         f"Read {report['read']} records and kept {report['kept']}: {report['traces']} traces, {report['steps']} steps."
-    )
-    text += f" Dropped: {listed(report['dropped'])}." if report["dropped"] else ""
-    differs = report["steps_dropped"] and report["steps_dropped"] != report["dropped"]
-    return text + (f" Steps not trained: {listed(report['steps_dropped'])}." if differs else "")
+    ]
+    if report["dropped"]:
+        sentences.append(f"Dropped: {_listed(report['dropped'])}.")
+    if report["steps_dropped"] and report["steps_dropped"] != report["dropped"]:
+        sentences.append(f"Steps not trained: {_listed(report['steps_dropped'])}.")
+    if redacted := report["repaired"].get("api_key_redacted"):
+        sentences.append(f"Redacted API keys in {redacted} records.")
+    # A report of the first release has neither of these.
+    sentences += report.get("notes", ())
+    sentences += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    return " ".join(sentences)
+
+
+def _listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in counts.items())
 
 
 def show_audit(report: Json) -> None:
+    """Prints the summary, and a table for each part of the report."""
     print(data_summary(report))
     print("Formats: " + ", ".join(f"{name} ({count})" for name, count in report["formats"].items()) + "\n")
     kinds = {

@@ -1,37 +1,55 @@
 """From the user's files to token sequences, with the data report."""
 
-import logging
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
-from tooltune.config import Config
-from tooltune.data_prep.audit import StepCounts
-from tooltune.data_prep.ledger import Dropped, Ledger
+from tooltune.config import Config, DataConfig
+from tooltune.data_prep.audit import StepCounts, data_report
+from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
 from tooltune.files import digest, file_digest
 from tooltune.formats.base import Format
+from tooltune.messages.faults import Dropped
 from tooltune.scoring import bfcl
 from tooltune.similarity import words
 from tooltune.trace import Json, Trace
-from tooltune.training.examples import Encoded, group_of, join_steps, tokenise
+from tooltune.training.examples import Encoded, Step, group_of, join_steps, tokenise
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_FIRST_SAMPLES = 16
+_MAX_SAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """How traces become tokens. A step of more than `max_length` tokens is not trained on."""
+
+    fmt: Format
+    tokenizer: "PreTrainedTokenizerBase"
+    max_length: int
 
 
 @dataclass
 class Prepared:
+    """`queries` holds the `query_key` of each trace trained on, and `samples` some traces that show their tools."""
+
     dataset: list[Encoded]
     held_out: list[Trace]
     report: Json
     queries: set[str]
+    samples: list[Trace]
 
 
 def query_key(trace: Trace) -> str:
+    """The same for traces that open with the same words."""
     return digest(words(trace.query))[:16]
 
 
 def describe_inputs(sources: list[Source]) -> list[Json]:
+    """What a run records of its sources, so that a resume can tell whether they have changed."""
     return [
         {
             "name": source.name,
@@ -44,27 +62,61 @@ def describe_inputs(sources: list[Source]) -> list[Json]:
 
 
 def prepare_data(
-    config: Config, sources: list[Source], fmt: Format, tokenizer: Any, max_length: int, rejects: IO[str] | None = None
+    config: Config,
+    sources: list[Source],
+    fmt: Format,
+    tokenizer: "PreTrainedTokenizerBase",
+    max_length: int,
+    rejects: IO[str] | None = None,
 ) -> Prepared:
-    ledger = Ledger(rejects, config.data.strict)
-    avoid = bfcl.queries(config.eval.bfcl_dir) if config.data.decontaminate else []
-    train, held = prepare(sources, config.data, ledger, config.seed, avoid)
-    drafts, dataset, counts = list(train), [], StepCounts()
-    for draft, steps in zip(drafts, tokenise([draft.trace for draft in drafts], fmt, tokenizer), strict=True):
-        for turn, step in steps.items():
-            if not step.prompt:
-                ledger.refuse(
-                    draft, turn, Dropped("template_refused", "the model's chat template cannot render this step")
-                )
-            elif len(step.ids) > max_length:
-                ledger.refuse(
-                    draft, turn, Dropped("too_long", f"{len(step.ids)} tokens, over the limit of {max_length}")
-                )
+    """To be removed once `train` calls `encode_sources`."""
+    encoding = Encoding(fmt, tokenizer, max_length)
+    return encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
+
+
+def encode_sources(
+    sources: list[Source],
+    options: DataConfig,
+    encoding: Encoding,
+    seed: int,
+    bfcl_dir: str | None = None,
+    rejects: IO[str] | None = None,
+) -> Prepared:
+    ledger = Ledger(rejects, options.strict)
+    avoid = bfcl.queries(bfcl_dir) if options.decontaminate else []
+    train, held = prepare(sources, options, ledger, seed, avoid)
+    drafts = list(train)
+    tokenised = tokenise([draft.trace for draft in drafts], encoding.fmt, encoding.tokenizer)
+    dataset = []
+    kept = []
+    for draft, steps in zip(drafts, tokenised, strict=True):
+        _refuse_unfit_steps(draft, steps, encoding.max_length, ledger)
         if draft.trace.targets:
             dataset.append(join_steps([steps[turn] for turn in draft.trace.targets], group_of(draft.trace)))
-            counts.add(ledger.keep(draft))
+            kept.append(ledger.keep(draft))
     ledger.require_some()
     held_out = [ledger.keep(draft) for draft in held]
-    counts.warn_of_empty_thoughts(config.target.name)
-    report = ledger.report() | {"validation_traces": len(held_out), "shares": counts.shares()}
-    return Prepared(dataset, held_out, report, {query_key(draft.trace) for draft in drafts})
+    counts = StepCounts(kept)
+    counts.warn_of_empty_thoughts(encoding.fmt.name)
+    report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
+    return Prepared(dataset, held_out, report, {query_key(draft.trace) for draft in drafts}, _samples(kept))
+
+
+def _refuse_unfit_steps(draft: Draft, steps: dict[int, Step], max_length: int, ledger: Ledger) -> None:
+    for turn, step in steps.items():
+        if not step.prompt:
+            ledger.refuse(draft, turn, Dropped("template_refused", "the model's chat template cannot render this step"))
+        elif len(step.ids) > max_length:
+            ledger.refuse(draft, turn, Dropped("too_long", f"{len(step.ids)} tokens, over the limit of {max_length}"))
+
+
+def _samples(traces: list[Trace]) -> list[Trace]:
+    """The first few traces, and each later one that brings a new tool."""
+    samples: list[Trace] = []
+    seen: set[str] = set()
+    for trace in traces:
+        names = {tool.name for tool in trace.tools}
+        if len(samples) < _FIRST_SAMPLES or (len(samples) < _MAX_SAMPLES and not names <= seen):
+            samples.append(trace)
+            seen |= names
+    return samples

@@ -1,0 +1,149 @@
+"""One logged request and its response, from any vendor, and TRL's rows of a prompt and a completion."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tooltune.data_prep.readers import langchain
+from tooltune.data_prep.readers.bodies import MESSAGE_KEYS, is_list_of_objects, read_body, read_messages, refuse_unread
+from tooltune.messages.chat import Message
+from tooltune.messages.faults import BadRecord
+from tooltune.messages.keys import first_of
+from tooltune.messages.literals import unpack
+from tooltune.trace import ANSWER, Json, Trace
+
+REQUEST_KEYS = ("request", "request_body", "responses_create_params", "inputs")
+RESPONSE_KEYS = ("response", "response_body", "outputs", "output", "completion")
+# A response whose fields stand beside the request's.
+_RESPONSE_FIELDS = ("choices", "candidates")
+# Batch jobs and Bedrock's invocation logs wrap each side once more.
+_WRAPPERS = ("body", "inputBodyJson", "outputBodyJson")
+_UNFINISHED = re.compile(r"length|max_(output_)?tokens|incomplete|failed|error|content_filter\w*|safety|malformed\w*")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """`own` are the steps that the response holds. Earlier steps are history, which other requests may own."""
+
+    trace: Trace
+    own: tuple[int, ...]
+
+
+def sides(row: Json) -> tuple[Json, Any]:
+    """The request and the response of a row, each out of its wrappers."""
+    request = _unwrapped(first_of(row, *REQUEST_KEYS) or row.get("input"))
+    if not isinstance(request, dict):
+        request = row
+    if row.keys() & set(_RESPONSE_FIELDS):
+        return request, {key: row[key] for key in _RESPONSE_FIELDS if key in row}
+    return request, _unwrapped(first_of(row, *RESPONSE_KEYS))
+
+
+def _unwrapped(side: Any) -> Any:
+    if isinstance(side, str) and re.match(r"""\s*(\[\s*)?\{\s*["']""", side):
+        side = unpack(side, set(), "malformed_record")
+    if isinstance(side, dict) and (inner := first_of(side, *_WRAPPERS)):
+        return _unwrapped(inner)
+    return side
+
+
+def is_log(row: Json) -> bool:
+    """A row of whole messages may have an `output` of some other meaning, which is no response."""
+    request, response = sides(row)
+    if not request.keys() & set(MESSAGE_KEYS):
+        return False
+    if request is not row:
+        return True
+    if "messages" in row and isinstance(response, str):
+        return not _ends_with_reply(row["messages"])
+    if "messages" in row or "contents" in row:
+        return isinstance(response, dict | list) and bool(response)
+    return is_list_of_objects(response) or (isinstance(response, dict) and "output" in response)
+
+
+def _ends_with_reply(messages: Any) -> bool:
+    last = unpack(messages, set(), "malformed_record")[-1]
+    return last.get("role") not in ("user", "tool") and last.get("type") not in ("human", "tool")
+
+
+def read_log(row: Json, repairs: set[str]) -> Exchange:
+    request, response = sides(row)
+    exchange = read_exchange(request, response, repairs)
+    read = (*REQUEST_KEYS, *RESPONSE_KEYS, *_RESPONSE_FIELDS, "input")
+    refuse_unread(row, exchange.trace, (*read, "prompt"))
+    if request is not row:
+        refuse_unread(request, exchange.trace, ("input",))
+    return exchange
+
+
+def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
+    """TRL trains on the completion alone."""
+    exchange = read_log(row, repairs)
+    turns = exchange.trace.turns
+    if any(turn.role == "system" and ANSWER in turn.content for turn in turns):
+        raise BadRecord("call_as_text", "the row is already rendered by `convert --target`; give the traces instead")
+    history = set(exchange.trace.targets) - set(exchange.own)
+    masked = [replace(turn, weight=0) if index in history else turn for index, turn in enumerate(turns)]
+    return Exchange(replace(exchange.trace, turns=tuple(masked)), exchange.own)
+
+
+def read_exchange(request: Json, response: Any, repairs: set[str]) -> Exchange:
+    body = read_body(request, repairs)
+    reply = _reply(response, repairs)
+    history = body.messages
+    if reply[: len(history)] == history:  # A graph's output is its whole state.
+        reply = reply[len(history) :]
+    elif history[-len(reply) :] == reply:  # The logger held the list to which the reply was then added.
+        history = history[: -len(reply)]
+    if not any(message.content.calls or any(message.content.words) for message in reply) and "prompt" not in request:
+        raise BadRecord("empty_answer", "the response has neither words nor calls")
+    start = len(replace(body, messages=history).trace(set()).turns)
+    trace = replace(body, messages=[*history, *reply]).trace(repairs)
+    start = min(start, len(trace.turns) - 1)
+    return Exchange(trace, tuple(index for index in trace.targets if index >= start))
+
+
+def _reply(response: Any, repairs: set[str]) -> list[Message]:
+    if not response:
+        raise BadRecord("no_response", "the request has no response")
+    if isinstance(response, str):
+        return read_messages([{"role": "assistant", "content": response}], "messages", repairs)
+    if isinstance(response, list):
+        for message in response:
+            _refuse_unfinished(message)
+        return read_messages(response, "output", repairs)
+    if response.get("error"):
+        raise BadRecord("no_response", f"the request failed: {response['error']!s:.100}")
+    _refuse_unfinished(response)
+    if "role" in response or langchain.is_langchain(response):
+        return read_messages([response], "messages", repairs)
+    if options := first_of(response, "choices", "candidates", "generations"):
+        return _first_option(options, repairs)
+    if inner := first_of(response, "output", "message", "messages"):
+        return _reply(inner, repairs)
+    raise BadRecord("no_response", f"the response holds no message; its keys are {', '.join(list(response)[:8])}")
+
+
+def _first_option(options: Any, repairs: set[str]) -> list[Message]:
+    options = unpack(options, repairs, "malformed_record")
+    if isinstance(options[0], list):  # LangChain lists the generations of each prompt of a batch.
+        options = options[0]
+    if len(options) > 1:
+        repairs.add("other_choices_removed")
+    option = options[0]
+    _refuse_unfinished(option)
+    message = first_of(option, "message", "content")
+    if not isinstance(message, dict):
+        raise BadRecord("no_response", "the response holds no whole message")
+    return _reply(message if langchain.is_langchain(message) else {"role": "assistant", **message}, repairs)
+
+
+def _refuse_unfinished(part: Json) -> None:
+    """A reply that was cut short or blocked would teach the model to stop there."""
+    reason = first_of(part, "finish_reason", "finishReason", "stop_reason", "stopReason")
+    if reason is None and (part.get("object") == "response" or part.get("type") in ("message", "function_call")):
+        reason = part.get("status")
+    if reason is None and langchain.is_langchain(part):
+        reason = langchain.stop_reason(part)
+    if _UNFINISHED.fullmatch(str(reason).lower()):
+        raise BadRecord("cut_off_reply", f"the reply ended with {reason}")

@@ -1,0 +1,107 @@
+"""Reads the rows of a table: Parquet, Arrow, CSV or TSV."""
+
+import csv
+import json
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from tooltune.data_prep.jsonstream import Entry, check_encoding
+from tooltune.errors import UsageError, first_line
+from tooltune.messages import literals
+from tooltune.messages.faults import BadRecord, Dropped
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# Set on a row from which nulls were removed, so that the change is counted.
+NULLS_REMOVED = "__nulls_removed__"
+
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+ARROW_STARTS = (_PARQUET, _ARROW_FILE, b"\xff\xff\xff\xff")
+
+
+def arrow_entries(path: Path, start: bytes) -> Iterator[Entry]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    number = 0
+    try:
+        if start.startswith(_PARQUET):
+            batches = pq.ParquetFile(path).iter_batches(batch_size=256)
+        elif start.startswith(_ARROW_FILE):
+            batches = pa.ipc.open_file(pa.memory_map(str(path))).read_all().to_batches()
+        else:
+            batches = pa.ipc.open_stream(pa.memory_map(str(path)))
+        for batch in batches:
+            for row, dropped in arrow_rows(batch):
+                number += 1
+                yield f"row {number}", row, dropped
+    except (pa.ArrowException, OSError) as error:
+        yield f"row {number + 1}", None, Dropped("cut_off_file", first_line(error))
+
+
+def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[tuple[Any, Dropped | None]]:
+    import pyarrow as pa
+
+    kind = pa.struct(table.schema)
+    for row in table.to_pylist():
+        removed: list[str] = []
+        try:
+            value = literals.check_value(_from_arrow(row, kind, removed))
+        except BadRecord as bad:
+            yield row, bad.dropped
+        except (ValueError, RecursionError) as error:
+            yield row, Dropped("invalid_json", first_line(error))
+        else:
+            yield (value | {NULLS_REMOVED: True} if removed else value), None
+
+
+def _from_arrow(value: Any, kind: "pa.DataType", removed: list[str]) -> Any:
+    """A struct column gives every row the keys of all the others, as nulls. Those are taken out again."""
+    if isinstance(value, dict):
+        removed += [key for key, item in value.items() if item is None]
+        given = {key: item for key, item in value.items() if item is not None}
+        return {key: _from_arrow(item, kind.field(key).type, removed) for key, item in given.items()}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _from_arrow(item, kind.item_type, removed) for key, item in value}
+    if isinstance(value, list):
+        return [_from_arrow(item, kind.value_type, removed) for item in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", "") == "arrow.json":
+        return json.loads(value)
+    return value
+
+
+def csv_entries(path: Path, file: IO[str]) -> Iterator[Entry]:
+    """The first line names the columns. Cells stay strings, which the readers open where they expect JSON."""
+    csv.field_size_limit(literals.MAX_RECORD_CHARS)
+    header = next((line for line in file if line.strip()), "")
+    try:
+        delimiter = csv.Sniffer().sniff(header, ",;\t|").delimiter
+    except csv.Error:  # One column.
+        delimiter = "\t" if ".tsv" in path.suffixes else ","
+    lines = csv.reader(chain([header], file), delimiter=delimiter, strict=True)
+    try:
+        names = [name.strip().lower() if name.isupper() or name.istitle() else name.strip() for name in next(lines, [])]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UsageError(f"{path} has two columns named {repeated[0]}. Rename one.")
+        for number, cells in enumerate(lines, 2):
+            if any(cell.strip() for cell in cells):
+                yield f"row {number}", *_csv_row(names, cells)
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {lines.line_num} is not valid CSV: {error}. Quote each cell, and double the quotes in it."
+        ) from error
+
+
+def _csv_row(names: list[str], cells: list[str]) -> tuple[Any, Dropped | None]:
+    if any(cell.strip() for cell in cells[len(names) :]):
+        return cells, Dropped("invalid_csv", f"{len(cells)} cells under {len(names)} columns; is line 1 the header?")
+    row = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+    try:
+        check_encoding("".join(cells))
+    except BadRecord as bad:
+        return row, bad.dropped
+    return row, None

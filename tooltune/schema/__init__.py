@@ -1,0 +1,7 @@
+"""Tool schemas: their dialects, their plain form, and checking values against them."""
+
+from tooltune.schema.checks import violation
+from tooltune.schema.closing import closed
+from tooltune.schema.dialects import make_tool, normalise, normalise_parameters, types_of
+
+__all__ = ["closed", "make_tool", "normalise", "normalise_parameters", "types_of", "violation"]
