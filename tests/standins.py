@@ -105,6 +105,49 @@ class Hub:
 
 
 def completion(content=None, finish_reason="stop", **message):
-    return 200, {
-        "choices": [{"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish_reason}]
-    }
+    choice = {"message": {"role": "assistant", "content": content, **message}, "finish_reason": finish_reason}
+    return 200, {"choices": [choice]}
+
+
+def refusal(message, param=None):
+    return 400, {"error": {"message": message, "type": "invalid_request_error", "param": param}}
+
+
+def fault_in(messages):
+    """What a chat API would object to in the order or the shape of these messages, if anything."""
+    unanswered = []
+    for number, message in enumerate(messages):
+        if message["role"] == "tool":
+            if message.get("tool_call_id") not in unanswered:
+                return f"message {number} answers no call that stands before it"
+            unanswered.remove(message["tool_call_id"])
+            continue
+        if unanswered:
+            return f"call {unanswered[0]} has no result before message {number}"
+        if message["role"] == "system" and number > 0:
+            return f"message {number} is a system message, which must come first"
+        calls = message.get("tool_calls") or []
+        if not all(isinstance(call["function"]["arguments"], str) for call in calls):
+            return f"the arguments in message {number} are not a string"
+        unanswered = [call["id"] for call in calls]
+    if unanswered or messages[-1]["role"] not in ("user", "tool"):
+        return "the last message must be the user's, or the last of the results"
+    return None
+
+
+@contextmanager
+def chat_endpoint(answer):
+    """As strict as a real chat API. `answer(body, headers)` sees only requests that it would take."""
+
+    def respond(method, path, headers, raw):
+        if method != "POST" or not path.endswith("/chat/completions"):
+            return 404, {"error": {"message": "no such route"}}
+        body = json.loads(raw)
+        if fault := fault_in(body["messages"]):
+            return refusal(fault, "messages")
+        if not all(re.fullmatch(r"[\w-]{1,64}", tool["function"]["name"]) for tool in body.get("tools", ())):
+            return refusal("a tool's name has a character that is not taken", "tools")
+        return answer(body, headers)
+
+    with serving(respond) as url:
+        yield url

@@ -1,5 +1,4 @@
 import io
-import json
 from pathlib import Path
 
 import pytest
@@ -105,13 +104,16 @@ def test_chat_shows_each_call_and_saves_a_trace_to_train_on(cli, tuned, monkeypa
 def test_chat_on_an_endpoint(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello\nBye\n"))
 
-    def answer(*request):
-        return (
-            standins.completion("Hi")
-            if len(json.loads(request[3])["messages"]) == 1
-            else (400, {"error": {"message": "no"}})
-        )
+    def answer(body, _):
+        return standins.completion("Hi") if len(body["messages"]) == 1 else standins.refusal("no")
 
-    with standins.serving(answer) as url:
+    with standins.chat_endpoint(answer) as url:
         result = cli("chat", "any", "--endpoint", url, "--tools", "calculator", "--save", "chat.jsonl", code=2)
     assert result.out == "Hi\n" and "Check the address" in result.err and len(tiny.read("chat.jsonl")) == 1
+
+
+def test_an_example_that_ends_on_a_call_is_taken_by_an_endpoint(cli, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    examples = ["--examples", tiny.write("examples.jsonl", tiny.LESSONS[2:3]), "--shots", "1"]
+    with standins.chat_endpoint(lambda body, _: standins.completion(f"{len(body['messages'])} messages")) as url:
+        assert cli("chat", "any", "--endpoint", url, "--tools", "calculator", *examples).out == "5 messages\n"

@@ -17,7 +17,6 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
         "inspect": ["--model", model],
         "train": [f"model.name={model}", "trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4"],
         "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
-        "export": ["--tolerance", "1"],
     }
     pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/shipping.md", "README.md"]
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]

@@ -1,30 +1,26 @@
 import json
-import os
 import shutil
-import subprocess
-import sys
-import threading
-import time
 from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import standins, tiny
-from tests.tiny import WEATHER, calls, trace, user
-from tooltune.config import TargetConfig
+from tests import tiny
+from tests.tiny import WEATHER, user
+from tooltune.config import EvalConfig, ModelConfig, TargetConfig
+from tooltune.evaluation import naming
+from tooltune.files import digest
 from tooltune.formats.frames import format_for
-from tooltune.generation import cpu, models
+from tooltune.generation import adapters, cpu, models
+from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.decoding import Row, decode
 from tooltune.generation.local import LocalPolicy
 from tooltune.generation.request import Request, Sampling
 from tooltune.generation.shots import Shots
-
-KEY = "secret-key-0123456789"
+from tooltune.scoring import bfcl, own
 
 
 @pytest.mark.parametrize(
@@ -136,130 +132,33 @@ def test_shots_are_fixed_or_similar_and_never_the_question_itself():
     assert asked("Oslo and Rome?", True)[0] != "Oslo and Rome?"
 
 
-def cities(count):
-    return tiny.write(
-        "own.jsonl",
-        [trace([WEATHER], user(str(n)), calls(("weather", {"city": str(n)})), name=f"city{n}") for n in range(count)],
-    )
+def test_every_bfcl_item_keeps_its_released_fingerprint():
+    """Saved evaluations are found by this text. It changes only if the model is shown something else."""
+    items = bfcl.load(None).everything()
+    assert digest([naming.item_text(item) for item in items])[:16] == "593eebb09ae30d11"
 
 
-def right(city):
-    return standins.completion(json.dumps([{"name": "weather", "arguments": {"city": city}}]))
+def test_a_few_shot_evaluation_keeps_its_released_name():
+    spec = ModelSpec(ModelConfig(), TargetConfig())
+    config = EvalConfig(shots=2, shots_path="any", guided="json")
+    benchmark = own.benchmark(tiny.LESSONS, None)
+    name = naming.evaluation_name(naming.identify(spec, config.endpoint), config, tiny.LESSONS, benchmark)
+    assert name == "held-out-481e36ba"
 
 
-def test_failures_count_as_wrong_are_listed_and_are_tried_again(cli, monkeypatch):
-    broken, busy, lock = {"8", "9"}, [0, 0], threading.Lock()
-
-    def answer(method, path, headers, body):
-        city = json.loads(body)["messages"][-1]["content"]
-        with lock:
-            busy[:] = busy[0] + 1, max(busy[1], busy[0] + 1)
-        time.sleep(0.02)
-        with lock:
-            busy[0] -= 1
-        assert headers["authorization"] == f"Bearer {KEY}"
-        return (500, {"error": f"bad {KEY}"}) if city in broken else right(city if city not in "67" else "x")
-
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with standins.serving(answer) as url:
-        words = [
-            "eval",
-            f"eval.path={cities(10)}",
-            f"eval.endpoint.url={url}/v1",
-            "eval.endpoint.retries=0",
-            "eval.endpoint.concurrency=3",
-            "output_dir=e",
-        ]
-        result = cli(*words)
-        assert "60.0" in result.out and "8:city8#1, 9:city9#1" in result.err and busy[1] <= 3
-        assert not any(KEY.encode() in file.read_bytes() for file in Path("e").rglob("*.*"))
-        broken.clear()
-        assert "80.0" in cli(*words).out
+def test_results_under_the_home_folder_are_continued(cli, tuned, lessons, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for guided in ("off", "json"):
+        cli("eval", tuned, f"eval.path={lessons}", f"eval.guided={guided}", "output_dir=~/scores")
+    assert len(tiny.metrics(tmp_path / "scores")["evals"]) == 2
 
 
-def test_an_endpoint_is_retried_after_a_limit_or_a_time_out(cli):
-    seen = []
-
-    def answer(*request):
-        seen.append(json.loads(request[3])["messages"])
-        time.sleep(1.5 * (len(seen) == 2))
-        return (429, {}, {"retry-after": "0"}) if len(seen) == 1 else right("0")
-
-    with standins.serving(answer) as url:
-        shots = ["eval.shots=1", "eval.shots_path=synth:calculator:1"]
-        cli(
-            "eval",
-            f"eval.path={cities(1)}",
-            f"eval.endpoint.url={url}",
-            "eval.endpoint.timeout=1",
-            *shots,
-            "output_dir=e",
-        )
-    (record,) = tiny.metrics("e")["evals"]
-    assert len(seen) == 3 and len(seen[0]) > 4 and (record["shots"], record["categories"]["own"]["strict"]) == (1, 1)
-
-
-def test_native_tools_survive_names_with_dots(cli):
-    def answer(*request):
-        (name,) = (each["function"]["name"] for each in json.loads(request[3])["tools"])
-        return (
-            standins.completion(tool_calls=[{"function": {"name": name, "arguments": "{}"}}])
-            if name == "a_b"
-            else (400, {})
-        )
-
-    tiny.write("own.jsonl", [trace([tiny.tool("a.b")], user("Go"), calls(("a.b", {})))])
-    with standins.serving(answer) as url:
-        assert (
-            "100.0"
-            in cli("eval", "eval.path=own.jsonl", f"eval.endpoint.url={url}", "eval.endpoint.native_tools=true").out
-        )
-
-
-def test_a_refused_key_or_a_dead_server_is_an_error_not_a_score(cli):
-    with standins.serving(lambda *_: (401, {})) as url:
-        assert "OPENAI_API_KEY" in cli("eval", f"eval.path={cities(1)}", f"eval.endpoint.url={url}", code=2).err
-    assert (
-        "Nothing answers"
-        in cli("eval", "eval.path=own.jsonl", f"eval.endpoint.url={url}", "eval.endpoint.retries=0", code=2).err
-    )
-
-
-def test_against_transformers_serve(cli, tuned, model, lessons, tmp_path):
-    """The merged weights under the base template, so the server gets the format's prompt as plain messages."""
-    cli("export", tuned, "-o", "merged", "--merge")
-    shutil.copy(model / "chat_template.jinja", "merged")
-    port, name = tiny.free_port(), str(tmp_path / "merged")
-    command = [
-        Path(sys.executable).with_name("transformers"),
-        "serve",
-        name,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--device",
-        "cpu",
-    ]
-    with subprocess.Popen(
-        command, env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
-    ) as server:
-        try:
-            for _ in range(400):
-                try:
-                    httpx.get(f"http://127.0.0.1:{port}/health")
-                    break
-                except httpx.TransportError:
-                    assert server.poll() is None
-                    time.sleep(0.3)
-            endpoint = [
-                f"eval.endpoint.url=http://127.0.0.1:{port}/v1",
-                f"eval.endpoint.model={name}",
-                "eval.max_new_tokens=80",
-            ]
-            cli("eval", f"eval.path={lessons}", *endpoint, "output_dir=e")
-            cli("eval", f"eval.path={lessons}", *endpoint, "eval.endpoint.native_tools=true", "output_dir=native")
-        finally:
-            server.kill()
-    assert tiny.metrics("e")["evals"][0]["categories"]["own"]["strict"] == 7
-    assert "failed" not in tiny.metrics("native")["evals"][0]["categories"]["own"]["errors"]
+def test_a_request_carries_its_sampling(tuned):
+    policy = LocalPolicy(models.load(adapters.find(str(tuned), ModelConfig(), TargetConfig())))
+    lesson = tiny.LESSONS[2]
+    ways = [Sampling(), Sampling(3), Sampling(8, 50, seed=1), Sampling(8, 50, seed=1), Sampling(8, 50, seed=2)]
+    replies = dict(policy.replies([Request(lesson.tools, lesson.turns[:1], sampling=way) for way in ways]))
+    greedy, short, drawn, drawn_again, other_seed = (replies[index] for index in range(len(ways)))
+    assert greedy.calls == lesson.turns[1].calls
+    assert short.status == "cut_off" and greedy.text.startswith(short.text)
+    assert drawn == drawn_again != other_seed

@@ -16,7 +16,7 @@ MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=\"docume
 def page(cli):
     """Two runs on the same BFCL items: one writes markup, and one always declines."""
     for name, text in {"markup": MARKUP, "silent": "[]"}.items():
-        with standins.serving(lambda *_, text=text: standins.completion(text)) as url:
+        with standins.chat_endpoint(lambda *_, text=text: standins.completion(text)) as url:
             cli(
                 "eval",
                 f"eval.endpoint.url={url}",

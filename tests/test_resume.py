@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 import subprocess
@@ -77,3 +78,25 @@ def test_changed_settings_or_data_are_refused_by_name(cli, settings, lessons):
     assert Path("run/adapter/adapter_model.safetensors").read_bytes() == before
     tiny.write("mine.jsonl", tiny.LESSONS[1:])
     assert "mine.jsonl has changed" in cli("train", "resume=run", code=2).err
+
+
+@pytest.mark.parametrize("history", ["as it began", "project moved", "run moved"])
+def test_relative_paths_are_found_from_any_directory(cli, model, lessons, tmp_path, monkeypatch, history):
+    project = tmp_path / "project"
+    shutil.copytree(model, project / "base")
+    shutil.copy(lessons, project / "mine.jsonl")
+    monkeypatch.chdir(project)
+    paths = ["model.name=base", "data.path=mine.jsonl", "eval.path=mine.jsonl", "output_dir=runs/first"]
+    cli("train", *paths, "data.decontaminate=false", "trainer.max_steps=1", "eval.max_new_tokens=2")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    tiny.write(elsewhere / "mine.jsonl", tiny.LESSONS[:1])
+    monkeypatch.chdir(elsewhere)
+
+    run = project / "runs/first"
+    if history == "project moved":
+        run = project.rename(tmp_path / "renamed") / "runs/first"
+    if history == "run moved":
+        run = run.rename(tmp_path / "kept")
+    cli("train", f"resume={os.path.relpath(run)}")
+    assert tiny.metrics(run)["status"] == "finished"
+    assert Path.cwd() == elsewhere and [path.name for path in elsewhere.iterdir()] == ["mine.jsonl"]

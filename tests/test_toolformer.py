@@ -15,7 +15,7 @@ from tooltune.toolformer import annotate, sampling, tools
 from tooltune.toolformer.decoding import Caller, CallRules
 from tooltune.toolformer.filtering import Filter
 from tooltune.toolformer.problems import answer_in
-from tooltune.toolformer.texts import read_texts
+from tooltune.toolformer.texts import Text, read_texts
 from tooltune.toolformer.wire import Candidate, Wire
 
 MARKERS = [["[", "->", "]"], ["<API>", "→", "</API>"]]
@@ -223,3 +223,32 @@ def test_keeping_no_call_is_an_error(cli, model):
         in cli("toolformer", f"model.name={model}", "toolformer.limit=1", "output_dir=run", code=1).err
     )
     assert not Path("run/adapter").exists()
+
+
+@pytest.mark.parametrize(
+    ("written", "argument"),
+    [
+        ("(37 * 14){closer} 518", "37 * 14"),
+        ("( (2 + 3) * 4 ){closer}", "(2 + 3) * 4"),
+        ("(){closer}", ""),
+        ("(37 *\n14){closer}", None),
+        (" 37 * 14){closer}", None),
+        ("(1" + " + 1" * 40 + "){closer}", None),
+    ],
+    ids=["plain", "brackets inside", "no input", "two lines", "never opened", "too long"],
+)
+def test_a_sample_gives_the_input_of_a_whole_call_and_nothing_else(net, wire, monkeypatch, written, argument):
+    script = iter(wire.encode(written.format(closer=wire.closer)))
+    monkeypatch.setattr(sampling, "sampler", lambda *_, **__: lambda *_: next(script))
+    proposer = sampling.Proposer(net, wire, replace(CALCULATOR, k=1, m=1), max_call_tokens=24)
+    (place,) = proposer.positions(wire.encode(TEXT))
+    assert proposer.samples([place], seed=0) == [(place, argument)]
+
+
+def test_a_good_sample_is_run_and_written_into_the_text(net, wire, monkeypatch):
+    script = iter(wire.encode(f"(37 * 14){wire.closer}"))
+    monkeypatch.setattr(sampling, "sampler", lambda *_, **__: lambda *_: next(script))
+    tool = replace(CALCULATOR, k=1, m=1, tau_f=-99)
+    annotation = annotate.Annotator(net, wire, [tool], ToolformerConfig(), seed=0).annotate(0, Text(TEXT, "line 1"))
+    call = f" {wire.opener}Calculator(37 * 14) {wire.arrow} 518{wire.closer}"
+    assert annotation.text.count(call) == 1 and annotation.text.replace(call, "") == TEXT

@@ -6,7 +6,10 @@ import importlib.util
 import re
 from collections.abc import Iterable
 
-_NO_ROOM = re.compile("No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing")
+# The last two are all that torch.save says of it.
+_NO_ROOM = re.compile(
+    "No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|inline_container.*unexpected pos"
+)
 
 
 class UsageError(Exception):

@@ -2,71 +2,44 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
+from langchain_core.messages.tool import InvalidToolCall, ToolCall
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.errors import GraphBubbleUp
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.types import Checkpointer
 from pydantic import ValidationError
 
 from tooltune.agent.messages import from_turns
 from tooltune.errors import UsageError
 from tooltune.evaluation.suite import traces_at
 from tooltune.generation.request import Request
-from tooltune.generation.shots import Shots
-from tooltune.tools.functions import as_tool
+from tooltune.generation.shots import Shots, with_every_result
+from tooltune.tools.functions import ToolLike, as_tool
 from tooltune.trace import Turn
 
+# Marks a user message that the agent wrote itself, to ask for a reply again.
 _RETRY = "agent_retry"
 
-
-def _run(call: Any, tools: dict[str, BaseTool], config: RunnableConfig) -> ToolMessage:
-    """Whatever goes wrong is the result, so that the model can try again."""
-    tool = tools.get(call["name"])
-    if tool is None:
-        problem = f"there is no tool {call['name']}. The tools are: {', '.join(tools)}"
-    elif call["type"] == "invalid_tool_call":
-        problem = "the arguments are not valid JSON"
-    elif unknown := call["args"].keys() - tool.args.keys():
-        problem = f"{tool.name} has no argument {min(unknown)}. It takes: {', '.join(tool.args)}"
-    else:
-        try:
-            return tool.invoke(call, config)
-        except GraphBubbleUp:
-            raise
-        except ValidationError as error:
-            problem = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-        except Exception as error:
-            problem = f"{type(error).__name__}: {error}"
-    return ToolMessage(f"Error: {problem}", tool_call_id=call["id"] or "", name=call["name"], status="error")
-
-
-def _this_turn(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
-    asked = [index for index, message in enumerate(messages) if message.type == "human" and message.name != _RETRY]
-    return messages[asked[-1] if asked else 0 :]
-
-
-def _needs_action(message: Any) -> bool:
-    return (
-        bool(message.tool_calls or message.invalid_tool_calls)
-        or message.response_metadata.get("finish_reason") == "malformed"
-    )
+Update = dict[str, list[BaseMessage]]
 
 
 def create_agent(
     model: str | Path | BaseChatModel,
-    tools: Sequence[Any],
+    tools: Sequence[ToolLike],
     *,
     system: str | None = None,
     examples: str | Path | None = None,
     shots: int = 2,
     similar: bool = False,
-    checkpointer: Any = None,
+    checkpointer: Checkpointer = None,
     max_steps: int = 10,
-) -> Any:
+) -> CompiledStateGraph[Any]:
     """A compiled LangGraph over `{"messages": [...]}`. `max_steps` limits the model's replies to one user message."""
     by_name = {tool.name: tool for tool in map(as_tool, tools)}
     if len(by_name) < len(tools):
@@ -76,28 +49,80 @@ def create_agent(
         from tooltune.agent.chat_model import ChatTooltune
 
         model = ChatTooltune(model=model)
-    bound = model.bind_tools(list(by_name.values()))
+    nodes = _Nodes(model, by_name, system, chooser, max_steps)
 
-    def llm(state: MessagesState, config: RunnableConfig) -> dict[str, list[Any]]:
-        turn = _this_turn(state["messages"])
-        if sum(message.type == "ai" for message in turn) >= max_steps:
-            ending = {"finish_reason": "step_limit"}
-            return {
-                "messages": [AIMessage(f"Stopped after {max_steps} steps with no answer.", response_metadata=ending)]
-            }
-        lead: list[BaseMessage] = [SystemMessage(system)] if system else []
-        if chooser:
-            lead += from_turns(chooser.add(Request((), (Turn("user", turn[0].text),))).turns[:-1])
-        return {"messages": [bound.invoke([*lead, *state["messages"]], config)]}
-
-    def action(state: MessagesState, config: RunnableConfig) -> dict[str, list[Any]]:
-        last: Any = state["messages"][-1]
-        results = [_run(call, by_name, config) for call in [*last.tool_calls, *last.invalid_tool_calls]]
-        return {"messages": results or [HumanMessage("Error: that reply is not in the required format.", name=_RETRY)]}
-
-    graph = StateGraph(MessagesState).add_node("llm", llm).add_node("action", action)
-    graph.add_edge(START, "llm").add_edge("action", "llm")
-    graph.add_conditional_edges(
-        "llm", lambda state: "action" if _needs_action(state["messages"][-1]) else END, ["action", END]
-    )
+    graph = StateGraph(MessagesState)
+    graph.add_node("llm", nodes.llm)
+    graph.add_node("action", nodes.action)
+    graph.add_edge(START, "llm")
+    graph.add_conditional_edges("llm", _after_reply, ["action", END])
+    graph.add_edge("action", "llm")
     return graph.compile(checkpointer).with_config(recursion_limit=2 * max_steps + 3)
+
+
+class _Nodes:
+    def __init__(
+        self, model: BaseChatModel, tools: dict[str, BaseTool], system: str | None, shots: Shots | None, max_steps: int
+    ) -> None:
+        self._model = model.bind_tools(list(tools.values()))
+        self._is_local = getattr(model, "_llm_type", None) == "tooltune"
+        self._tools = tools
+        self._system = [SystemMessage(system)] if system else []
+        self._shots = shots
+        self._max_steps = max_steps
+
+    def llm(self, state: MessagesState, config: RunnableConfig) -> Update:
+        recent = _since_the_query(state["messages"])
+        if sum(message.type == "ai" for message in recent) >= self._max_steps:
+            words = f"Stopped after {self._max_steps} steps with no answer."
+            return {"messages": [AIMessage(words, response_metadata={"finish_reason": "step_limit"})]}
+        messages = [*self._system, *self._examples(recent), *state["messages"]]
+        return {"messages": [self._model.invoke(messages, config)]}
+
+    def _examples(self, recent: Sequence[BaseMessage]) -> list[BaseMessage]:
+        if self._shots is None:
+            return []
+        *examples, _query = self._shots.add(Request((), (Turn("user", recent[0].text),))).turns
+        return from_turns(examples if self._is_local else with_every_result(examples))
+
+    def action(self, state: MessagesState, config: RunnableConfig) -> Update:
+        reply = cast(AIMessage, state["messages"][-1])
+        calls: list[ToolCall | InvalidToolCall] = [*reply.tool_calls, *reply.invalid_tool_calls]
+        if not calls:
+            return {"messages": [HumanMessage("Error: that reply is not in the required format.", name=_RETRY)]}
+        return {"messages": [self._result(call, config) for call in calls]}
+
+    def _result(self, call: ToolCall | InvalidToolCall, config: RunnableConfig) -> ToolMessage:
+        """Whatever goes wrong is the result, so that the model can try again."""
+        tool = self._tools.get(call["name"] or "")
+        if tool is None:
+            return _error(call, f"there is no tool {call['name']}. The tools are: {', '.join(self._tools)}")
+        if call["type"] == "invalid_tool_call":
+            return _error(call, "the arguments are not valid JSON")
+        if unknown := call["args"].keys() - tool.args.keys():
+            return _error(call, f"{tool.name} has no argument {min(unknown)}. It takes: {', '.join(tool.args)}")
+        try:
+            return tool.invoke(call, config)
+        except GraphBubbleUp:  # LangGraph's own signal, as for an interrupt.
+            raise
+        except ValidationError as error:
+            faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+            return _error(call, "; ".join(faults))
+        except Exception as error:
+            return _error(call, f"{type(error).__name__}: {error}")
+
+
+def _error(call: ToolCall | InvalidToolCall, problem: str) -> ToolMessage:
+    return ToolMessage(f"Error: {problem}", tool_call_id=call["id"] or "", name=call["name"], status="error")
+
+
+def _since_the_query(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:
+    """The user's latest message, and all that follows it."""
+    queries = [index for index, message in enumerate(messages) if message.type == "human" and message.name != _RETRY]
+    return messages[queries[-1] :] if queries else messages
+
+
+def _after_reply(state: MessagesState) -> str:
+    reply = cast(AIMessage, state["messages"][-1])
+    is_malformed = reply.response_metadata.get("finish_reason") == "malformed"
+    return "action" if reply.tool_calls or reply.invalid_tool_calls or is_malformed else END

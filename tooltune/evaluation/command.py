@@ -82,6 +82,8 @@ def _find_model(source: str | None, model: ModelConfig, target: TargetConfig, ch
         raise _other_target(source, "target", spec.target.name, target.name)
     if "target.trigger" in chosen and spec.target.trigger != target.trigger:
         raise _other_target(source, "target.trigger", spec.target.trigger, target.trigger)
+    if "target.tool_text" in chosen and spec.target.tool_text != target.tool_text:
+        raise _other_target(source, "target.tool_text", spec.target.tool_text, target.tool_text)
     base = spec.model
     if spec.adapter and chosen & {"model", "model.name"}:
         base = replace(base, name=model.name, revision=model.revision)

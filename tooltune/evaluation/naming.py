@@ -19,6 +19,8 @@ def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
     """What tells this model from any other: its settings, and its weights' hashes or its address."""
     model = {key: getattr(spec.model, key) for key in ("name", "revision", "bits", "dtype", "trust_remote_code")}
     target = {"name": spec.target.name, "trigger": spec.target.trigger}
+    if spec.target.tool_text != "written":  # Names were in use before this key, so its default stays out of them.
+        target["tool_text"] = spec.target.tool_text
     if endpoint.url:
         address = {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}
         return ScoredModel(model=model, target=target, endpoint=address)

@@ -27,7 +27,7 @@ def wheel() -> Path:
     with tempfile.TemporaryDirectory() as folder:
         # pip knows the user's index, proxy and certificates. Binary only, so that no build script runs.
         options = ["--no-deps", "--only-binary=:all:", "--no-input", "--retries=1", "--timeout=30", "--dest", folder]
-        done = subprocess.run([*_pip(), "download", *options, f"bfcl-eval=={VERSION}"], capture_output=True, text=True)
+        done = subprocess.run([*pip_command(), "download", *options, f"bfcl-eval=={VERSION}"], capture_output=True, text=True)
         fetched = Path(folder) / path.name
         if not fetched.exists():
             why = "".join(done.stderr.strip().splitlines()[-1:])
@@ -39,8 +39,8 @@ def wheel() -> Path:
     return path
 
 
-def _pip() -> list[str]:
-    """Environments made by uv have no pip, but Python carries one."""
+def pip_command() -> list[str]:
+    """The words that start pip. Environments made by uv have no pip, but Python carries one."""
     bundled = importlib.util.find_spec("pip") is None and importlib.util.find_spec("ensurepip")
     for path in Path(str(bundled.origin)).parent.glob("_bundled/pip-*.whl") if bundled else ():
         return [sys.executable, str(path / "pip")]

@@ -1,0 +1,145 @@
+"""The run folder: its record, its locks, and what a kill or a full disk leaves of it."""
+
+import errno
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import tiny
+from tooltune import files, runs
+from tooltune.errors import is_disk_full
+from tooltune.evaluation.engine import Evaluator
+from tooltune.records import LossPoint, RunRecord, Status
+from tooltune.runs import Run
+from tooltune.training.trainer import TreeTrainer
+
+ROOT = Path(__file__).parents[1]
+STORED = [*ROOT.glob("recipes/results/**/metrics.json"), *ROOT.glob("tests/fixtures/v1/**/metrics.json")]
+
+
+@pytest.fixture
+def short(quick):
+    return [*quick, "eval=none", "trainer.max_steps=2", "trainer.save_steps=1"]
+
+
+def test_a_record_is_written_back_as_it_was_read():
+    assert len(STORED) > 10
+    for file in STORED:
+        stored = json.loads(file.read_text()) | {"from_a_later_release": [1]}
+        assert RunRecord.model_validate(stored).to_json() == stored, file
+
+
+def test_a_damaged_record_is_refused_by_its_key(cli):
+    Path("run").mkdir()
+    Path("run/metrics.json").write_text(json.dumps({"format_version": 1, "evals": [{"name": "test-base"}]}))
+    assert "damaged at evals.0.benchmark" in cli("report", "run", code=2).err
+
+
+def test_an_evaluation_during_training_loses_nothing_of_either(cli, tuned, lessons, monkeypatch):
+    shutil.copytree(tuned, "run")
+    training = Run.open("run")
+    training.record.status = Status.RUNNING
+    training.save()
+    score = Evaluator.score
+
+    def score_while_training_goes_on(*arguments):
+        training.record.history += (LossPoint(optimizer_step=999, epoch=2, loss=0.5, learning_rate=0),)
+        training.record.best = training.record.best.model_copy(update={"epoch": 2})
+        training.record.status = Status.FINISHED
+        training.save()
+        return score(*arguments)
+
+    monkeypatch.setattr(Evaluator, "score", score_while_training_goes_on)
+    cli("eval", "run", f"eval.path={lessons}", "eval.max_new_tokens=4")
+    after_eval = tiny.metrics("run")
+    assert (after_eval["status"], after_eval["best"]["epoch"], after_eval["history"][-1]["step"]) == (
+        "finished",
+        2,
+        999,
+    )
+    training.save()
+    assert tiny.metrics("run") == after_eval and len(after_eval["evals"]) == 1
+
+
+def test_a_folder_in_training_is_refused_to_a_second_command(cli, short, tmp_path, monkeypatch):
+    save = TreeTrainer.save_checkpoint
+    refusals = []
+
+    def save_and_try_another(trainer):
+        save(trainer)
+        refusals.append(tiny.run("train", "resume=run", cwd=tmp_path, code=2).stderr)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TreeTrainer, "save_checkpoint", save_and_try_another)
+        cli("train", *short, "output_dir=run")
+    assert refusals == [
+        "error: run is in use by another process. It is training there. Wait for it to end, or stop it first.\n"
+    ]
+
+    with runs.Claim() as first_resume:
+        first_resume.take(Path("run"), "training", "")
+        assert "in use by another process" in cli("train", "resume=run", code=2).err
+    cli("train", "resume=run")
+
+
+@pytest.mark.parametrize("going_on", ["resume", "reuse"])
+def test_a_run_that_was_killed_right_after_its_settings_goes_on(cli, short, monkeypatch, going_on):
+    def killed(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runs, "write_json", killed)
+        cli("train", *short, "lora.r=3", "output_dir=run", code=130)
+    assert [path.name for path in Path("run").glob("[!.]*")] == ["config.yaml"]
+    cli("train", *(["resume=run"] if going_on == "resume" else [*short, "lora.r=3", "output_dir=run"]))
+    assert tiny.metrics("run")["status"] == "finished"
+    assert json.loads(Path("run/adapter/adapter_config.json").read_text())["r"] == 3
+
+
+def test_a_users_own_config_file_is_never_overwritten(cli, short):
+    Path("mine").mkdir()
+    for text in ("lora: {r: 3}\n", "# Mine.\n" + cli("train", "output_dir=mine", "--cfg", "job").out):
+        Path("mine/config.yaml").write_text(text)
+        assert "already in use" in cli("train", *short, "output_dir=mine", code=2).err
+        assert Path("mine/config.yaml").read_text() == text
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_the_libraries_errors_on_a_full_disk_are_known(tmp_path):
+    (full := tmp_path / "full").symlink_to("/dev/full")
+    writers = [
+        lambda: files.write_text(full, "text"),
+        lambda: torch.save(torch.zeros(10**6), full),
+        lambda: tiny.tokenizer().backend_tokenizer.save(str(full)),
+    ]
+    for write in writers:
+        with pytest.raises(Exception) as caught:  # noqa: B017 (Each library has a type of its own.)
+            write()
+        assert is_disk_full(caught.value)
+    assert not is_disk_full(PermissionError(errno.EACCES, "Permission denied"))
+
+
+def test_a_full_disk_gives_one_message_and_a_failed_run_that_resumes(cli, short, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    step = TreeTrainer.training_step
+    with monkeypatch.context() as patch:
+
+        def step_and_fill_the_disk(trainer, *arguments, **options):
+            if trainer.state.global_step == 1:
+                patch.setattr(files, "atomic_file", no_room)
+                patch.setattr(torch, "save", no_room)
+            return step(trainer, *arguments, **options)
+
+        patch.setattr(TreeTrainer, "training_step", step_and_fill_the_disk)
+        err = cli("train", *short, "output_dir=run", code=1).err
+        assert err.endswith("error: The disk is full. Free some space, then go on with: tooltune train resume=run\n")
+        assert tiny.metrics("run")["status"] == "failed"
+        assert "The disk is full" in cli("report", "run", code=1).err
+    cli("train", "resume=run")
+    assert (tiny.metrics("run")["status"], tiny.metrics("run")["best"]["step"]) == ("finished", 2)
