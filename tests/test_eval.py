@@ -13,6 +13,7 @@ from tests.tiny import WEATHER, user
 from tooltune.config import EvalConfig, ModelConfig, TargetConfig
 from tooltune.evaluation import naming
 from tooltune.files import digest
+from tooltune.formats.base import EDITION
 from tooltune.formats.frames import format_for
 from tooltune.generation import adapters, cpu, models
 from tooltune.generation.adapters import ModelSpec
@@ -162,3 +163,18 @@ def test_a_request_carries_its_sampling(tuned):
     assert greedy.calls == lesson.turns[1].calls
     assert short.status == "cut_off" and greedy.text.startswith(short.text)
     assert drawn == drawn_again != other_seed
+
+
+def test_an_evaluation_goes_on_with_the_prompts_that_it_began_with(cli, model, lessons, monkeypatch):
+    editions = []
+    row = LocalPolicy.row
+    monkeypatch.setattr(
+        LocalPolicy, "row", lambda self, request: editions.append(self.loaded.fmt.frame.edition) or row(self, request)
+    )
+    words = ["eval", f"model.name={model}", f"eval.path={lessons}", "eval.limit=1", "eval.max_new_tokens=1"]
+    cli(*words, "output_dir=e")
+    released = {key: value for key, value in tiny.metrics("e").items() if key != "template_edition"}
+    Path("e/metrics.json").write_text(json.dumps(released))
+    shutil.rmtree("e/eval")
+    cli(*words, "output_dir=e")
+    assert editions == [EDITION, 1]

@@ -29,7 +29,7 @@ def train(**settings: Any) -> Path | None:
     if settings.get("resume"):
         settings = merged(read_settings(settings["resume"]), settings)
     with where_it_began(checked(Config, settings)) as config:
-        run = command.train(config, resolve(config.data.path))
+        run = command.train(config, resolve(config.data.path), target_is_default="target" not in settings)
     return run.path if run else None
 
 

@@ -162,6 +162,8 @@ class RunRecord(Record):
     subject: ScoredModel | None = None
     model: StartingModel | None = None
     target: str | None = None
+    # Of the prompt templates. A run keeps the one that it began with, and the first was not recorded.
+    template_edition: int = 1
     # The working directory, against which the settings' relative paths are read.
     started_in: str | None = None
     inputs: tuple[InputRecord, ...] = ()
@@ -175,6 +177,8 @@ class RunRecord(Record):
     # The last epoch that was scored and weighed against the best.
     epochs_closed: int | None = None
     throughput: dict[str, float] = {}
+    # How the trainer computed: its attention, token budget, checkpointing and Hub kernels.
+    compute: Json = {}
     best: BestEpoch | None = None
     scoring_failures: tuple[ScoringFailure, ...] = ()
     score: float | None = None

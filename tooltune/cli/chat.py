@@ -8,18 +8,55 @@ import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tooltune.errors import UsageError, first_line, require_extra
 from tooltune.files import append_journal, dumps
 from tooltune.trace import NO_TOOL_FITS, Trace, Turn
+
+# LangChain is an extra, so it is imported only once it is known to be installed.
+if TYPE_CHECKING:
+    from langchain_core.language_models import BaseChatModel
+    from langchain_core.messages import BaseMessage
+    from langchain_core.runnables import RunnableConfig
+    from langchain_core.tools import BaseTool
 
 log = logging.getLogger(__name__)
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def _model(arguments: argparse.Namespace) -> Any:
+def chat(arguments: argparse.Namespace) -> None:
+    require_extra("agent", "langgraph")
+    import openai
+    from langgraph.checkpoint.memory import InMemorySaver
+
+    from tooltune.agent.graph import create_agent
+    from tooltune.tools.functions import tools_in
+
+    tools = tools_in(arguments.tools)
+    if arguments.save:  # Found to be writable now, not after the conversation.
+        arguments.save.parent.mkdir(parents=True, exist_ok=True)
+        append_journal(arguments.save, [])
+    options = {name: getattr(arguments, name) for name in ("system", "examples", "shots", "similar", "max_steps")}
+    agent = create_agent(_model(arguments), tools, checkpointer=InMemorySaver(), **options)
+    thread: RunnableConfig = {"configurable": {"thread_id": "chat"}}
+    log.info("Tools: %s. End with /quit or Ctrl-D.", ", ".join(tool.name for tool in tools))
+    try:
+        for line in _lines():
+            for update in agent.stream({"messages": [("user", line)]}, thread, stream_mode="updates"):
+                for node in update.values():
+                    _show(node["messages"])
+    except openai.OpenAIError as error:
+        raise UsageError(
+            f"{arguments.endpoint} failed ({first_line(error)}). Check the address, the model and the key."
+        ) from error
+    finally:
+        if arguments.save and (messages := agent.get_state(thread).values.get("messages")):
+            _save(arguments.save, messages, tools, arguments.system)
+
+
+def _model(arguments: argparse.Namespace) -> "BaseChatModel":
     if arguments.endpoint:
         require_extra("agent", "langchain_openai")
         from langchain_openai import ChatOpenAI
@@ -37,6 +74,7 @@ def _model(arguments: argparse.Namespace) -> Any:
 
 
 def _lines() -> Iterator[str]:
+    """What the user types, until /quit or the end of the input."""
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()
@@ -48,48 +86,24 @@ def _lines() -> Iterator[str]:
             yield line
 
 
-def _show(message: Any) -> None:
-    lines = [f"  thought: {thought}"] if (thought := message.additional_kwargs.get("reasoning_content")) else []
-    lines += [f"  call: {call['name']}({dumps(call['args'])})" for call in getattr(message, "tool_calls", ())]
-    if message.text:
-        lines.append(message.text if message.type == "ai" else f"  result: {message.text}")
-    print(_CONTROL.sub("\ufffd", "\n".join(lines)), flush=True)  # A tool's result must not drive the terminal.
+def _show(messages: "list[BaseMessage]") -> None:
+    for message in messages:
+        lines = []
+        if thought := message.additional_kwargs.get("reasoning_content"):
+            lines.append(f"  thought: {thought}")
+        for call in getattr(message, "tool_calls", ()):
+            lines.append(f"  call: {call['name']}({dumps(call['args'])})")
+        if message.text:
+            lines.append(message.text if message.type == "ai" else f"  result: {message.text}")
+        print(_CONTROL.sub("\ufffd", "\n".join(lines)), flush=True)  # A tool's result must not drive the terminal.
 
 
-def _save(path: Path, messages: list[Any], tools: list[Any], system: str | None) -> None:
+def _save(path: Path, messages: "list[BaseMessage]", tools: "list[BaseTool]", system: str | None) -> None:
     from tooltune.agent.messages import to_tools, to_turns
 
-    turns = ((Turn("system", system),) if system else ()) + to_turns(messages)
-    append_journal(path, [Trace(f"chat-{uuid.uuid4().hex[:8]}", to_tools(tools), turns).to_json()])
+    turns = to_turns(messages)
+    if system:
+        turns = (Turn("system", system), *turns)
+    trace = Trace(f"chat-{uuid.uuid4().hex[:8]}", to_tools(tools), turns)
+    append_journal(path, [trace.to_json()])
     log.info("Saved the conversation to %s.", path)
-
-
-def chat(arguments: argparse.Namespace) -> None:
-    require_extra("agent", "langgraph")
-    from langgraph.checkpoint.memory import InMemorySaver
-
-    from tooltune.agent.graph import create_agent
-    from tooltune.tools.functions import tools_in
-
-    tools = tools_in(arguments.tools)
-    if arguments.save:  # Found to be writable now, not after the conversation.
-        arguments.save.parent.mkdir(parents=True, exist_ok=True)
-        append_journal(arguments.save, [])
-    options = {name: getattr(arguments, name) for name in ("system", "examples", "shots", "similar", "max_steps")}
-    agent = create_agent(_model(arguments), tools, checkpointer=InMemorySaver(), **options)
-    thread = {"configurable": {"thread_id": "chat"}}
-    log.info("Tools: %s. End with /quit or Ctrl-D.", ", ".join(tool.name for tool in tools))
-    try:
-        for line in _lines():
-            for update in agent.stream({"messages": [("user", line)]}, thread, stream_mode="updates"):
-                for message in (message for node in update.values() for message in node["messages"]):
-                    _show(message)
-    except Exception as error:
-        if not type(error).__module__.startswith(("openai", "langchain_openai")):
-            raise
-        raise UsageError(
-            f"{arguments.endpoint} failed ({first_line(error)}). Check the address, the model and the key."
-        ) from error
-    finally:
-        if arguments.save and (messages := agent.get_state(thread).values.get("messages")):
-            _save(arguments.save, messages, tools, arguments.system)

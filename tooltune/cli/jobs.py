@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Command:
     """A command, ready to be given settings. Launchers pickle it.
 
-    `source` is the word before the settings, and `chosen` are the keys that the user set.
+    `source` is the word before the settings, and `chosen` are the keys that the user or the recipe set.
     """
 
     name: str
@@ -61,7 +61,7 @@ class Command:
                 sources = launch.current().once(lambda: resolve(config.data.path))
                 from tooltune.training.command import train
 
-                run = train(config, sources)
+                run = train(config, sources, target_is_default=not self.chosen & {"target", "target.name"})
         return run.record.score if run else None
 
     def run_in_sweep(self, folder: Path, composed: DictConfig) -> float:
@@ -102,8 +102,8 @@ def run(arguments: argparse.Namespace) -> None:
     if stray := [word for word in words if not _is_setting(word)]:
         raise UsageError(f"{stray[0]} is not a setting. Write key=value, after the recipe or folder.")
     recipe = _recipe(arguments.command, first, resumed=_value(words, "resume"))
+    command = Command(arguments.command, first, chosen=frozenset([*flatten(recipe), *map(key_of, words)]))
     overrides = overrides_for(words, recipe)
-    command = Command(arguments.command, first, frozenset(map(key_of, words)))
     modes = (flatten(recipe).get("hydra.mode"), _value(words, "hydra.mode"))
     if arguments.cfg:
         run_hydra(command.config_class, recipe, ["--cfg", arguments.cfg, *overrides], lambda _: None)

@@ -2,9 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from tooltune.cli.arguments import MODEL_HELP, add_command, count
+from tooltune.cli.arguments import MODEL_HELP, Commands, add_command, count
 from tooltune.cli.data_arguments import add_data_commands
 from tooltune.cli.shipping_arguments import add_shipping_commands
 
@@ -17,6 +17,7 @@ _KEYS = """main keys:
   eval.path=FILE  eval.shots=K  eval.endpoint.url=URL  eval=none
   tracker=wandb  seed=N  output_dir=DIR  resume=RUN  dry_run=true
 """
+_TOOLFORMER_KEYS = "  toolformer.text=FILE  toolformer.tools=[calculator,calendar,search,FILE.py:FUNCTION]\n"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,27 +25,27 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
-def _add_recipe_commands(commands: Any) -> None:
-    for name, first, summary in (
-        ("train", "RECIPE", "read traces, train a LoRA adapter, score each epoch, save"),
-        ("eval", "RUN_OR_ADAPTER", "score a base model, an adapter or an endpoint"),
-        ("toolformer", "RECIPE", "annotate plain text with calls, train on it, score"),
-    ):
-        keys = _KEYS + "  toolformer.text=FILE  toolformer.tools=[calculator,calendar,search,FILE.py]\n" * (
-            name == "toolformer"
-        )
-        usage = f"tooltune {name} [{first}] [key=value ...] [-m]"
-        command = add_command(
-            commands,
-            name,
-            "jobs:run",
-            summary,
-            usage=usage,
-            epilog=keys,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        command.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
-        command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the composed config and exit")
+def _add_job_command(commands: Commands, name: str, first_word: str, summary: str, keys: str = _KEYS) -> None:
+    command = add_command(
+        commands,
+        name,
+        "jobs:run",
+        summary,
+        usage=f"tooltune {name} [{first_word}] [key=value ...] [-m]",
+        epilog=keys,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    command.add_argument("-m", "--multirun", action="store_true", help="sweep over comma-separated values")
+    command.add_argument("--cfg", choices=["job", "hydra", "all"], help="print the composed config and exit")
+
+
+def _add_recipe_commands(commands: Commands) -> None:
+    _add_job_command(commands, "train", "RECIPE", "read traces, train a LoRA adapter, score each epoch, save")
+    _add_job_command(commands, "eval", "RUN_OR_ADAPTER", "score a base model, an adapter or an endpoint")
+    _add_job_command(
+        commands, "toolformer", "RECIPE", "annotate plain text with calls, train on it, score", _KEYS + _TOOLFORMER_KEYS
+    )
+
     command = add_command(
         commands,
         "study",
@@ -59,22 +60,20 @@ def _add_recipe_commands(commands: Any) -> None:
     command.add_argument("name", nargs="?")
 
 
-def _add_result_commands(commands: Any) -> None:
-    add = add_command(
-        commands, "score", "results:score", "BFCL verdicts for anyone's outputs, with no model"
-    ).add_argument
-    add("predictions", type=Path, metavar="PREDICTIONS.jsonl")
-    add("-o", "--output", type=Path, metavar="VERDICTS.jsonl")
-    add("--target", choices=["json", "hybrid"], help="parse each row's text in this format")
-    add("--trigger", default="Action:")
-    add("--bfcl-dir", metavar="DIR", help="a BFCL data folder, V4 or V2")
+def _add_result_commands(commands: Commands) -> None:
+    score = add_command(commands, "score", "results:score", "BFCL verdicts for anyone's outputs, with no model")
+    score.add_argument("predictions", type=Path, metavar="PREDICTIONS.jsonl")
+    score.add_argument("-o", "--output", type=Path, metavar="VERDICTS.jsonl")
+    score.add_argument("--target", choices=["json", "hybrid", "hermes"], help="parse each row's text in this format")
+    score.add_argument("--trigger", default="Action:")
+    score.add_argument("--bfcl-dir", metavar="DIR", help="a BFCL data folder, V4 or V2")
 
-    add = add_command(commands, "report", "results:report", "compare runs on one HTML page").add_argument
-    add("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or the folder of a sweep")
-    add("-o", "--output", type=Path, default=Path("report.html"), metavar="FILE.html")
+    report = add_command(commands, "report", "results:report", "compare runs on one HTML page")
+    report.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="run folders, or the folder of a sweep")
+    report.add_argument("-o", "--output", type=Path, default=Path("report.html"), metavar="FILE.html")
 
 
-def _add_serving_commands(commands: Any) -> None:
+def _add_serving_commands(commands: Commands) -> None:
     serve = add_command(commands, "serve", "serve:serve", "an OpenAI-compatible server")
     serve.add_argument("run", metavar="RUN", help=MODEL_HELP)
     serve.add_argument("--host", default="127.0.0.1")
@@ -103,18 +102,17 @@ def _add_serving_commands(commands: Any) -> None:
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
+    """The `key=value` settings of a job are left in `words`, for Hydra."""
     parser = _Parser(prog="tooltune", description="Teach a language model to call tools.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add in (
-        _add_recipe_commands,
-        add_data_commands,
-        _add_result_commands,
-        add_shipping_commands,
-        _add_serving_commands,
-    ):
-        add(commands)
+    _add_recipe_commands(commands)
+    add_data_commands(commands)
+    _add_result_commands(commands)
+    add_shipping_commands(commands)
+    _add_serving_commands(commands)
     arguments, rest = parser.parse_known_args(argv)
-    if unknown := [word for word in rest if word.startswith("-") or arguments.handler != "jobs:run"]:
+    takes_settings = arguments.handler == "jobs:run"
+    if unknown := [word for word in rest if word.startswith("-") or not takes_settings]:
         commands.choices[arguments.command].error(f"{unknown[0]} is not an argument of this command")
     arguments.words = rest
     return arguments

@@ -11,8 +11,9 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
 from tooltune.evaluation.suite import Suite
+from tooltune.formats.base import EDITION
 from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.adapters import ModelSpec, edition_in
 from tooltune.generation.request import PolicySource
 from tooltune.records import EvalRecord, RunRecord, ScoredModel
 from tooltune.reporting import html, tables
@@ -34,6 +35,7 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     _refuse_settings(config, source)
     ranks = launch.current()
     spec = ranks.each(lambda: _find_model(source, config.model, config.target, set(chosen)))
+    spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))
     policy, on_cpu = ranks.each(lambda: _policy_source(spec, config.eval))
     benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu).benchmarks(config.eval.split))
     evaluator = ranks.each(lambda: Evaluator(config.eval, ranks))
@@ -101,7 +103,8 @@ def _policy_source(spec: ModelSpec, config: EvalConfig) -> tuple[PolicySource, b
     if config.endpoint.url:
         from tooltune.generation.endpoint import EndpointPolicy
 
-        return EndpointPolicy(config.endpoint, spec.target, config.endpoint.model or spec.model.name), False
+        name = config.endpoint.model or spec.model.name
+        return EndpointPolicy(config.endpoint, spec.target, name, spec.edition), False
 
     from tooltune.generation.local import LocalSource
     from tooltune.generation.models import pick_device
@@ -125,7 +128,7 @@ def _results_folder(output_dir: str | None, source: str | None, subject: ScoredM
     if source and not output_dir and is_run(source):
         return Run.open(source)
     if not output_dir or not is_run(output_dir):
-        return Run.create(output_dir, settings, RunRecord(subject=subject))
+        return Run.create(output_dir, settings, RunRecord(subject=subject, template_edition=EDITION))
     run = Run.open(output_dir)
     is_own_folder = source is not None and run.path.resolve() == Path(source).expanduser().resolve()
     if is_own_folder or run.record.subject == subject:

@@ -53,7 +53,7 @@ def judge_predictions(rows: Sequence[tuple[str, Json]], data: bfcl.Bfcl, fmt: Fo
             )
         reply = from_row(row)
         if fmt and isinstance(row.get("text"), str):
-            reply = replace(fmt.parse(reply.text), status=reply.status)
+            reply = replace(fmt.parse(reply.text, item.tools), status=reply.status)
         elif "calls" not in row and reply.status != "failed":
             raise UsageError(f"{where} has no calls. Give calls, or give text and pass --target.")
         verdicts.append(judge(item, reply))

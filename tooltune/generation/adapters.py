@@ -8,9 +8,9 @@ from pathlib import Path
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import read_json, write_json
-from tooltune.formats.base import Format
+from tooltune.formats.base import EDITION, Format
 from tooltune.records import FORMAT_VERSION
-from tooltune.runs import is_run, read_versioned
+from tooltune.runs import Run, is_run, read_versioned
 from tooltune.trace import Json
 
 CARD = "tooltune.json"
@@ -19,12 +19,26 @@ _HUB_FILES = ["*.json", "*.jinja", "*.safetensors", "*.txt", "*.model"]
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model to load: a base model, an adapter on it, or a merged export."""
+    """A model to load: a base model, an adapter on it, or a merged export.
+
+    `edition` is that of the prompt templates. It applies only without a card, since a card names its own.
+    """
 
     model: ModelConfig
     target: TargetConfig
     adapter: Path | None = None
     card: Json = field(default_factory=dict)
+    edition: int = EDITION
+
+
+def edition_in(folder: str | None) -> int:
+    """Work that goes on in a run folder keeps that run's prompt templates. New work gets the newest."""
+    if not folder or not is_run(folder):
+        return EDITION
+    edition = Run.open(folder).record.template_edition
+    if edition > EDITION:
+        raise UsageError(f"{folder} was begun with a newer tooltune's prompts. Upgrade tooltune.")
+    return edition
 
 
 def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Format, **facts: object) -> None:

@@ -15,7 +15,7 @@ from tooltune.config import EndpointConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, make_format
-from tooltune.formats.base import DECODER, to_call
+from tooltune.formats.base import DECODER, Frame, to_call
 from tooltune.generation.request import Policy, Request, Sampling
 from tooltune.generation.shots import with_every_result
 from tooltune.trace import Json, Reply, to_messages
@@ -35,12 +35,12 @@ class EndpointPolicy:
 
     collective = False
 
-    def __init__(self, config: EndpointConfig, target: TargetConfig, model: str) -> None:
+    def __init__(self, config: EndpointConfig, target: TargetConfig, model: str, edition: int) -> None:
         self._config = config
         self._model = model
         self._base_url = str(config.url).rstrip("/").removesuffix("/chat/completions")
         self._key = os.environ.get(config.api_key_env, "").strip()
-        self._fmt = None if config.native_tools else _plain_format(target)
+        self._fmt = None if config.native_tools else _plain_format(target, edition)
         self._has_answered = False
         self._refused: frozenset[str] = frozenset()
         self._refusal_lock = threading.Lock()
@@ -134,11 +134,11 @@ class EndpointPolicy:
         return text.replace(self._key, "***") if len(self._key) >= 8 else text
 
 
-def _plain_format(target: TargetConfig) -> ArrayFormat | None:
+def _plain_format(target: TargetConfig, edition: int) -> ArrayFormat | None:
     """The format, if it can write a conversation as plain messages. The others need the model's own template."""
     if target.name not in ("json", "hybrid"):
         return None
-    fmt = make_format(target.name, target.trigger)
+    fmt = make_format(target.name, target.trigger, Frame(edition=edition))
     assert isinstance(fmt, ArrayFormat)
     return fmt
 

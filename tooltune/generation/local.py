@@ -15,7 +15,7 @@ from tooltune.generation.guided import Chooser
 from tooltune.generation.inference import for_inference
 from tooltune.generation.models import LoadedModel, context_length
 from tooltune.generation.request import Policy, Request
-from tooltune.trace import Reply
+from tooltune.trace import Reply, Tool
 
 # A reply that can no longer parse is ended here, with enough of it kept to show what went wrong.
 _HOPELESS_TOKENS = 32
@@ -61,7 +61,8 @@ class LocalPolicy:
             places[row] = index
         for row in self.run(list(places)):
             if row.status:
-                yield places[row], self.reply(row)
+                index = places[row]
+                yield index, self.reply(row, requests[index].listed_tools)
 
     def row(self, request: Request) -> Row:
         """The request as tokens to continue. Raises `UsageError` if this model cannot take it."""
@@ -82,14 +83,14 @@ class LocalPolicy:
         """Yields a row each time that it grows. Its status is set the last time."""
         return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
 
-    def reply(self, row: Row) -> Reply:
-        """What a finished row says."""
+    def reply(self, row: Row, tools: Sequence[Tool] = ()) -> Reply:
+        """What a finished row says. Some formats need the request's tools to tell a number from a string."""
         if row.status == "failed":
             return Reply(row.error, None, status="failed")
         text = self.loaded.decode(row.new)
         for stop in self.loaded.fmt.stop_texts:
             text = text.partition(stop)[0]
-        reply = self.loaded.fmt.parse(text)
+        reply = self.loaded.fmt.parse(text, tools)
         return reply if row.status == "ok" else replace(reply, status="cut_off")
 
     def _chooser(self, request: Request) -> Chooser | None:

@@ -27,7 +27,9 @@ def wheel() -> Path:
     with tempfile.TemporaryDirectory() as folder:
         # pip knows the user's index, proxy and certificates. Binary only, so that no build script runs.
         options = ["--no-deps", "--only-binary=:all:", "--no-input", "--retries=1", "--timeout=30", "--dest", folder]
-        done = subprocess.run([*pip_command(), "download", *options, f"bfcl-eval=={VERSION}"], capture_output=True, text=True)
+        done = subprocess.run(
+            [*pip_command(), "download", *options, f"bfcl-eval=={VERSION}"], capture_output=True, text=True
+        )
         fetched = Path(folder) / path.name
         if not fetched.exists():
             why = "".join(done.stderr.strip().splitlines()[-1:])

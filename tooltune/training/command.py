@@ -14,6 +14,7 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.suite import Suite
 from tooltune.files import atomic_file, write_json, write_jsonl
+from tooltune.formats.frames import suggest_native
 from tooltune.generation.models import context_length
 from tooltune.generation.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
@@ -30,12 +31,14 @@ from tooltune.training.scoring import RunScorer
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, sources: list[Source]) -> Run | None:
-    """The finished run, or None after a dry run."""
+def train(config: Config, sources: list[Source], target_is_default: bool = False) -> Run | None:
+    """The finished run, or None after a dry run. A user who named no target is told if a better one fits."""
     ranks = launch.current()
     # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
     with Claim() as claim, tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
         setup = check_setup(config, ranks, claim)
+        if target_is_default and ranks.main:
+            suggest_native(setup.tokenizer)
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
         suite = ranks.each(lambda: _suite(config, setup, data))
         evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
@@ -86,6 +89,7 @@ def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, 
     return RunRecord(
         model=setup.starting_model,
         target=setup.target.name,
+        template_edition=setup.fmt.frame.edition,
         inputs=tuple(inputs),
         traces_per_step=traces_per_step,
         token_hash=_token_hash(data.dataset),

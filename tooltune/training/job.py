@@ -50,7 +50,7 @@ class Setup:
     def spec(self, adapter: Path | None = None) -> ModelSpec:
         """The base model, or an adapter of this job on it, to load afresh from disk."""
         if adapter is None:
-            return ModelSpec(self.model, self.target)
+            return ModelSpec(self.model, self.target, edition=self.fmt.frame.edition)
         return replace(adapters.find(str(adapter), self.model, self.target, any_kind=True), model=self.model)
 
 
@@ -69,7 +69,8 @@ def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
     options.lora_config(config.lora, config.model)
     if config.eval.endpoint.url:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
-    tokenizer, fmt = ranks.each(lambda: load_format(ModelSpec(config.model, config.target)))
+    spec = ModelSpec(config.model, config.target, edition=ranks.once(lambda: adapters.edition_in(config.resume)))
+    tokenizer, fmt = ranks.each(lambda: load_format(spec, spec.edition))
     return Setup(config.model, config.target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
 
 
