@@ -12,7 +12,8 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.synth.calculator import expression, solve
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.decoding import Row, decode
+from tooltune.generation.batch import Row
+from tooltune.generation.decoding import decode
 from tooltune.scoring.stats import wilson
 from tooltune.tools.calculator import add, multiply
 

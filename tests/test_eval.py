@@ -17,7 +17,8 @@ from tooltune.formats.base import EDITION
 from tooltune.formats.frames import format_for
 from tooltune.generation import adapters, cpu, models
 from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.decoding import Row, decode
+from tooltune.generation.batch import Row
+from tooltune.generation.decoding import decode
 from tooltune.generation.local import LocalPolicy
 from tooltune.generation.request import Request, Sampling
 from tooltune.generation.shots import Shots

@@ -47,7 +47,7 @@ def test_an_evaluation_during_training_loses_nothing_of_either(cli, tuned, lesso
     score = Evaluator.score
 
     def score_while_training_goes_on(*arguments):
-        training.record.history += (LossPoint(optimizer_step=999, epoch=2, loss=0.5, learning_rate=0),)
+        training.record.history += (LossPoint(update=999, epoch=2, loss=0.5, learning_rate=0),)
         training.record.best = training.record.best.model_copy(update={"epoch": 2})
         training.record.status = Status.FINISHED
         training.save()

@@ -12,7 +12,6 @@ from tooltune.config import TargetConfig
 from tooltune.evaluation.engine import Evaluator
 from tooltune.formats.frames import format_for
 from tooltune.trace import Turn
-from tooltune.training import examples
 
 
 def score_on(run, data, folder, **options):
@@ -35,6 +34,7 @@ def test_a_run_scores_every_epoch_and_leaves_a_plain_adapter(cli, quick):
         for each in found["evals"]
     )
     assert "BFCL V4, dev split, a fixed sample of 7 items" in out and "simple_javascript" in out
+    assert found["compute"]["attention"] and found["compute"]["hub_kernels"] == []
     assert found["format_version"] == 1 and found["versions"]["trl"] and found["inputs"][0]["sha256"]
     assert {"config.yaml", "data_report.json", "report.html", "checkpoints"} <= {
         path.name for path in Path("run").iterdir()
@@ -250,20 +250,6 @@ def test_a_dry_run_needs_no_weights(cli, quick, tmp_path):
     out = cli("train", *settings).out
     assert "Read 5 records" in out and "⟦[{" in out and "4 steps of 4 traces" in out and not Path("runs").exists()
     assert "lora.target_modules" in cli("train", *settings, "lora.target_modules=[none]", code=2).err
-
-
-def test_tokens_are_cached_by_content(tmp_path, monkeypatch):
-    monkeypatch.setenv("TOOLTUNE_CACHE", str(tmp_path))
-    tokenizer = tiny.tokenizer()
-
-    def ids(target):
-        found = examples.tokenise(tiny.LESSONS * 8, format_for(tokenizer, TargetConfig(target)), tokenizer)
-        return [(step.ids.tolist(), step.prompt) for steps in found for step in steps.values()]
-
-    first = ids("json")
-    assert ids("hybrid") != first
-    monkeypatch.setattr(examples, "_steps", None)
-    assert ids("json") == first
 
 
 def test_stock_trl_trains_on_converted_rows(cli, model, lessons):

@@ -36,11 +36,6 @@ class Ranks:
     def main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def hides_progress(self) -> bool | None:
-        """tqdm's `disable`: only rank 0 draws a bar, and only in a terminal."""
-        return None if self.main else True
-
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in the order of the ranks."""
         if self.size == 1:

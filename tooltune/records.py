@@ -68,7 +68,8 @@ class EvalRecord(Record):
 
     name: str
     epoch: int | None = None
-    optimizer_step: int | None = Field(default=None, alias="step")
+    # How many optimizer updates the model had had. The file, like the trainer's options, calls them steps.
+    update: int | None = Field(default=None, alias="step")
     # Heads the scores where the epoch would not say what was scored.
     variant: str | None = None
     benchmark: str
@@ -108,12 +109,12 @@ class BestEpoch(Record):
     """The epoch that is kept in adapter/. It has no score if none was measured."""
 
     epoch: int
-    optimizer_step: int = Field(alias="step")
+    update: int = Field(alias="step")
     score: float | None
 
 
 class LossPoint(Record):
-    optimizer_step: int = Field(alias="step")
+    update: int = Field(alias="step")
     epoch: float
     loss: float
     learning_rate: float

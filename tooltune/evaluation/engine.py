@@ -31,11 +31,11 @@ class Snapshot:
     """Where in its training the scored model stands. `variant` names it if the epoch would not."""
 
     epoch: int | None
-    optimizer_step: int | None
+    update: int | None
     variant: str | None = None
 
 
-BASE_MODEL = Snapshot(epoch=0, optimizer_step=0)
+BASE_MODEL = Snapshot(epoch=0, update=0)
 
 
 class Evaluator:
@@ -86,7 +86,7 @@ class Evaluator:
         record = EvalRecord(
             name=name,
             epoch=snapshot.epoch,
-            optimizer_step=snapshot.optimizer_step,
+            update=snapshot.update,
             benchmark=benchmark.name,
             split=benchmark.split,
             sampled=benchmark.sampled,

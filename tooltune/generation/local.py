@@ -10,12 +10,13 @@ from jinja2 import TemplateError
 from tooltune.errors import UsageError
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.decoding import Row, decode
+from tooltune.generation.batch import Row
+from tooltune.generation.decoding import decode
 from tooltune.generation.guided import Chooser
 from tooltune.generation.inference import for_inference
 from tooltune.generation.models import LoadedModel, context_length
 from tooltune.generation.request import Policy, Request
-from tooltune.trace import Reply, Tool
+from tooltune.trace import Reply
 
 # A reply that can no longer parse is ended here, with enough of it kept to show what went wrong.
 _HOPELESS_TOKENS = 32
@@ -62,7 +63,7 @@ class LocalPolicy:
         for row in self.run(list(places)):
             if row.status:
                 index = places[row]
-                yield index, self.reply(row, requests[index].listed_tools)
+                yield index, self.reply(row, requests[index])
 
     def row(self, request: Request) -> Row:
         """The request as tokens to continue. Raises `UsageError` if this model cannot take it."""
@@ -83,14 +84,14 @@ class LocalPolicy:
         """Yields a row each time that it grows. Its status is set the last time."""
         return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
 
-    def reply(self, row: Row, tools: Sequence[Tool] = ()) -> Reply:
-        """What a finished row says. Some formats need the request's tools to tell a number from a string."""
+    def reply(self, row: Row, request: Request) -> Reply:
+        """What a finished row says. Some formats need the tools to tell a number from a string."""
         if row.status == "failed":
             return Reply(row.error, None, status="failed")
         text = self.loaded.decode(row.new)
         for stop in self.loaded.fmt.stop_texts:
             text = text.partition(stop)[0]
-        reply = self.loaded.fmt.parse(text, tools)
+        reply = self.loaded.fmt.parse(text, request.listed_tools)
         return reply if row.status == "ok" else replace(reply, status="cut_off")
 
     def _chooser(self, request: Request) -> Chooser | None:
@@ -101,12 +102,15 @@ class LocalPolicy:
             return self.loaded.guide.chooser(request.tools, request.constraint, sample)
         return sample
 
-    def _has_enough(self, new: list[int]) -> bool:
-        fmt = self.loaded.fmt
+    def reached_stop_text(self, new: list[int]) -> bool:
+        """Whether these tokens of a reply end on one of the format's stop texts."""
         # A text has no more tokens than characters, so only so many need decoding.
-        if any(stop in self.loaded.decode(new[-len(stop) :]) for stop in fmt.stop_texts):
+        return any(stop in self.loaded.decode(new[-len(stop) :]) for stop in self.loaded.fmt.stop_texts)
+
+    def _has_enough(self, new: list[int]) -> bool:
+        if self.reached_stop_text(new):
             return True
-        return len(new) == _HOPELESS_TOKENS and fmt.hopeless(self.loaded.decode(new))
+        return len(new) == _HOPELESS_TOKENS and self.loaded.fmt.hopeless(self.loaded.decode(new))
 
 
 class LocalSource:

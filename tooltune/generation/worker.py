@@ -121,13 +121,10 @@ class Worker:
         except Exception as error:  # One odd request must not end the others.
             ticket.emit(error if isinstance(error, UsageError) else UsageError(first_line(error)))
             return None
-        row.enough = self._reached_stop_text
+        row.enough = self._policy.reached_stop_text
         self._open[row] = ticket
         ticket.emit("")
         return row
-
-    def _reached_stop_text(self, new: list[int]) -> bool:
-        return any(stop in self.loaded.decode(new[-len(stop) :]) for stop in self.loaded.fmt.stop_texts)
 
     def _report(self, row: Row, ticket: Ticket) -> None:
         """Emits the words that are now certain, and the reply once the row is finished."""
@@ -135,7 +132,7 @@ class Worker:
             ticket.emit(RunError(row.error))
             return
         text = self.loaded.decode(row.new)
-        reply = self._policy.reply(row) if row.status else None
+        reply = self._policy.reply(row, ticket.request) if row.status else None
         whole_characters = text.rstrip("\ufffd")  # One of several bytes may be only half written.
         words = reply.content if reply and reply.calls is not None else self.loaded.fmt.words_so_far(whole_characters)
         if stopped_at := [words.index(stop) for stop in ticket.stops if stop in words]:

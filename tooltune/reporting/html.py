@@ -124,7 +124,7 @@ def _curves(named: Sequence[tuple[str, Run]]) -> dict[str, Markup]:
     scores: dict[str, Line] = {}
     for name, run in named:
         if run.record.history:
-            losses[name] = [(point.optimizer_step, point.loss) for point in run.record.history]
+            losses[name] = [(point.update, point.loss) for point in run.record.history]
         for record in run.record.evals:
             if record.stage is Stage.EPOCH:
                 line = scores.setdefault(f"{name}: {record.benchmark} {record.split}", [])

@@ -35,11 +35,11 @@ class _Wandb(Tracker):
 
     def loss(self, point: LossPoint, throughput: dict[str, float]) -> None:
         figures = {"epoch": point.epoch, "loss": point.loss, "learning_rate": point.learning_rate, **throughput}
-        self._session.log({"step": point.optimizer_step} | {f"train/{key}": value for key, value in figures.items()})
+        self._session.log({"step": point.update} | {f"train/{key}": value for key, value in figures.items()})
 
     def evaluation(self, record: EvalRecord) -> None:
         prefix = record.split if record.stage is Stage.EPOCH else record.name  # Epochs make one curve.
-        figures: Json = {"step": record.optimizer_step or 0}
+        figures: Json = {"step": record.update or 0}
         for category, counts in record.categories.items():
             for kind in VERDICT_KINDS:
                 figures[f"{prefix}/{category}/{kind}"] = counts.rate(kind)

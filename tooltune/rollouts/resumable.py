@@ -5,8 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
-from tqdm import tqdm
-
+from tooltune import progress
 from tooltune.errors import Stopped
 from tooltune.generation.request import PolicySource
 from tooltune.ranks import Ranks
@@ -36,16 +35,10 @@ class ResumableRollout:
         # Whole tasks are dealt out, because the attempts at one share their prompt.
         mine = todo if source.collective else todo[ranks.rank :: ranks.size]
 
-        with (
-            tqdm(total=len(missing), desc=title, leave=False, disable=ranks.hides_progress) as bar,
-            closing(self._play(source, mine, set(episodes))) as new,
-        ):
-            while ended := self._meet(new, source.collective):
-                ranks.once(lambda: journal.append(ended))
-                episodes |= {episode.key: episode for episode in ended}
-                bar.update(len(ended))
-                if ranks.stop_requested():
-                    raise Stopped("Stopped while scoring.")
+        with closing(self._play(source, mine, set(episodes))) as own_episodes:
+            new = self._saved(own_episodes, journal, source.collective)
+            for episode in progress.shown(new, title, "items", len(missing)) if ranks.main else new:
+                episodes[episode.key] = episode
 
         in_order = [episodes[key] for key in wanted]
         ranks.once(lambda: journal.rewrite(in_order))
@@ -59,10 +52,18 @@ class ResumableRollout:
         with source.open() as policy:
             yield from rollout(policy, tasks, self.attempts, self.max_steps, self.prompting, skip=saved)
 
-    def _meet(self, new: Iterator[Episode], collective: bool) -> list[Episode]:
+    def _saved(self, own_episodes: Iterator[Episode], journal: Journal, collective: bool) -> Iterator[Episode]:
+        """The new episodes of all ranks, each once it is in the journal."""
+        while ended := self._meet(own_episodes, collective):
+            self.ranks.once(lambda: journal.append(ended))
+            yield from ended
+            if self.ranks.stop_requested():
+                raise Stopped("Stopped while scoring.")
+
+    def _meet(self, own_episodes: Iterator[Episode], collective: bool) -> list[Episode]:
         """The next episodes of all ranks. A rank with none left still comes, until all are through."""
         count = 1 if self.ranks.size == 1 else self.batch_size
-        mine = self.ranks.each(lambda: list(islice(new, count)))
+        mine = self.ranks.each(lambda: list(islice(own_episodes, count)))
         if collective:
             return mine
         return [episode for part in self.ranks.gather(mine) for episode in part]

@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from tooltune import progress
 from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
@@ -123,7 +123,7 @@ def annotate_all(
         with for_inference(model):
             annotator = ranks.each(lambda: Annotator(model, wire, tools, config, job.setup.args.seed))
             starts = range(0, len(todo), ranks.size)
-            for start in tqdm(starts, desc="Annotating", leave=False, disable=ranks.hides_progress):
+            for start in progress.shown(starts, "Annotating", "rounds", len(starts)) if ranks.main else starts:
                 _annotate_round(annotator, todo[start : start + ranks.size], journal, ranks)
     rows = ranks.once(lambda: read_journal(journal))
     return sorted(map(Annotation.from_json, rows), key=lambda annotation: annotation.number)

@@ -14,7 +14,7 @@ from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.files import write_json
 from tooltune.generation import models
-from tooltune.generation.decoding import only_full_attention
+from tooltune.generation.kv_cache import only_full_attention
 from tooltune.generation.local import LocalSource
 from tooltune.generation.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
@@ -29,7 +29,7 @@ from tooltune.toolformer.wire import Wire
 from tooltune.trace import Json
 from tooltune.training import resume
 from tooltune.training.data import describe_inputs
-from tooltune.training.examples import Encoded, Step, join_steps
+from tooltune.training.examples import Encoded, Tokens
 from tooltune.training.fit import fit
 from tooltune.training.job import Job, Setup, check_setup, release_memory, running
 
@@ -125,7 +125,8 @@ def _dataset(
             ledger.repaired["cut_to_max_text_tokens"] += 1
         else:
             whole += wire.end
-        dataset.append(join_steps([Step(np.array(whole, np.int32), prompt=1)]))
+        tokens = Tokens(np.array(whole, np.int32), labelled=np.arange(len(whole)) > 0)
+        dataset.append(Encoded([tokens], row_tokens=len(whole)))
     ledger.kept = len(dataset)
     ledger.traces = len(dataset)
     ledger.steps = len(dataset)
@@ -163,8 +164,8 @@ def _score(
 
     score("test-base", LocalSource(job.setup.spec(), batch_size, job.setup.device), 0, BASE_MODEL)
     tuned = LocalSource(job.setup.spec(job.run.adapter), batch_size, job.setup.device)
-    score("test-calls-off", tuned, 0, Snapshot(best.epoch, best.optimizer_step, "calls off"))
-    score("test-calls-on", tuned, options.max_calls, Snapshot(best.epoch, best.optimizer_step, "calls on"))
+    score("test-calls-off", tuned, 0, Snapshot(best.epoch, best.update, "calls off"))
+    score("test-calls-on", tuned, options.max_calls, Snapshot(best.epoch, best.update, "calls on"))
     best.score = records[-1].score
     if job.ranks.main:
         tables.show_scores(records)

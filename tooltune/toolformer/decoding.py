@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from tooltune.generation.decoding import Row, decode
+from tooltune.generation.batch import Row
+from tooltune.generation.decoding import decode
 from tooltune.generation.inference import for_inference
 from tooltune.generation.local import LocalSource
 from tooltune.generation.models import LoadedModel

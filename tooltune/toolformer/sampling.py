@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
-from tooltune.generation.decoding import GrowingLayer
+from tooltune.generation.kv_cache import GrowingLayer
 from tooltune.generation.local import sampler
 from tooltune.toolformer.tools import TextTool
 from tooltune.toolformer.wire import Wire

@@ -1,13 +1,8 @@
-"""The epoch hook: saves, scores, keeps the best adapter, and stops on a signal.
-
-A step here is an optimizer step, as in the trainer.
-"""
+"""The epoch hook: saves, scores, keeps the best adapter, and stops on a signal."""
 
 import logging
 import math
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from tqdm import tqdm
@@ -16,7 +11,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from tooltune.errors import Stopped, first_line, is_disk_full
 from tooltune.files import replace_folder
 from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.pretrained import pinned
 from tooltune.records import BestEpoch, LossPoint, ScoringFailure
@@ -43,15 +37,14 @@ class EpochHook(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
-        step = state.global_step
-        # Steps after the checkpoint are trained again.
-        self._record.history = tuple(point for point in self._record.history if point.optimizer_step <= step)
-        # Before the first step, or on a resume from a checkpoint whose scoring was cut short.
-        if step % len(self._trainer.updates) == 0 or step == state.max_steps:
-            self._close_epoch(step)
-        self._bar = tqdm(
-            total=state.max_steps, initial=step, desc="Training", leave=False, disable=self._ranks.hides_progress
-        )
+        update = state.global_step
+        # Updates after the checkpoint are trained again.
+        self._record.history = tuple(point for point in self._record.history if point.update <= update)
+        # Before the first update, or on a resume from a checkpoint whose scoring was cut short.
+        if update % len(self._trainer.updates) == 0 or update == state.max_steps:
+            self._close_epoch(update)
+        hidden = None if self._ranks.main else True  # With None, tqdm draws only in a terminal.
+        self._bar = tqdm(total=state.max_steps, initial=update, desc="Training", leave=False, disable=hidden)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
@@ -59,7 +52,7 @@ class EpochHook(TrainerCallback):
         if "loss" not in logs:
             return
         point = LossPoint(
-            optimizer_step=state.global_step,
+            update=state.global_step,
             epoch=logs["epoch"],
             loss=logs["loss"],
             learning_rate=logs["learning_rate"],
@@ -90,18 +83,20 @@ class EpochHook(TrainerCallback):
         self._bar.close()
 
     def _save_record(self) -> None:
-        self._record.throughput = self._trainer.throughput() or self._record.throughput
+        if throughput := self._trainer.throughput():  # A run that is only opened again has measured none.
+            self._record.throughput = throughput
+            self._record.compute = self._trainer.facts()
         self._ranks.once(self._job.run.save)
 
-    def _close_epoch(self, step: int) -> None:
-        """Scores the epoch that ends at this step, and keeps its adapter if it is the best so far."""
-        epoch = math.ceil(step / len(self._trainer.updates))
+    def _close_epoch(self, update: int) -> None:
+        """Scores the epoch that ends at this update, and keeps its adapter if it is the best so far."""
+        epoch = math.ceil(update / len(self._trainer.updates))
         if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
-        score = self._score(epoch, step)
+        score = self._score(epoch, update)
         if epoch > 0 and self._beats_the_best(score):
-            self._save_adapter(self._job.run.adapter, epoch, step)
-            self._record.best = BestEpoch(epoch=epoch, optimizer_step=step, score=score)
+            self._save_adapter(epoch, update)
+            self._record.best = BestEpoch(epoch=epoch, update=update, score=score)
         self._record.epochs_closed = epoch
         self._save_record()
 
@@ -112,13 +107,12 @@ class EpochHook(TrainerCallback):
             return True
         return score is not None and score >= best.score
 
-    def _score(self, epoch: int, step: int) -> float | None:
+    def _score(self, epoch: int, update: int) -> float | None:
         """None if nothing is scored, or if scoring fails: that must not cost the training."""
         if self._scorer is None:
             return None
         try:
-            with self._model_to_score(epoch, step) as model:
-                return self._scorer.score_epoch(model, epoch, step)
+            return self._scorer.score_epoch(self._loaded, self._trainer.is_fsdp_enabled, epoch, update)
         except Exception as error:
             if isinstance(error, Stopped) or is_disk_full(error):
                 raise
@@ -126,31 +120,19 @@ class EpochHook(TrainerCallback):
             self._record.scoring_failures += (ScoringFailure(epoch=epoch, error=first_line(error)),)
             return None
 
-    @contextmanager
-    def _model_to_score(self, epoch: int, step: int) -> Iterator[LoadedModel | ModelSpec]:
-        if not self._trainer.is_fsdp_enabled:
-            yield self._loaded
-            return
-        # Sharded ranks cannot generate at their own pace, so each loads a whole copy.
-        copy = self._job.run.path / ".scored"
-        self._save_adapter(copy, epoch, step)
-        try:
-            yield self._job.setup.spec(copy)
-        finally:
-            self._ranks.once(lambda: shutil.rmtree(copy))
-
-    def _save_adapter(self, folder: Path, epoch: int, step: int) -> None:
+    def _save_adapter(self, epoch: int, update: int) -> None:
         """Written out of sight and then renamed, so that an adapter is whole or absent."""
+        folder = self._job.run.adapter
         partial = folder.with_name(f".{folder.name}.partial")
         self._ranks.once(lambda: shutil.rmtree(partial, ignore_errors=True))
         self._trainer.save_model(str(partial), _internal_call=True)
-        self._ranks.once(lambda: self._describe_adapter(partial, epoch, step))
+        self._ranks.once(lambda: self._describe_adapter(partial, epoch, update))
         self._ranks.once(lambda: replace_folder(partial, folder))
 
-    def _describe_adapter(self, folder: Path, epoch: int, step: int) -> None:
+    def _describe_adapter(self, folder: Path, epoch: int, update: int) -> None:
         setup = self._job.setup
         (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank card.
         setup.tokenizer.chat_template = setup.fmt.chat_template
         setup.tokenizer.save_pretrained(folder)
-        facts = {"stops": self._loaded.stops, "epoch": epoch, "step": step, **self._card_facts}
+        facts = {"stops": self._loaded.stops, "epoch": epoch, "step": update, **self._card_facts}
         adapters.write_card(folder, pinned(setup.model), setup.target, setup.fmt, **facts)

@@ -4,8 +4,11 @@ from tooltune.errors import UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.suite import Suite
 from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.cuda import shards_weights
 from tooltune.generation.local import LocalSource
 from tooltune.generation.models import LoadedModel
+from tooltune.generation.request import PolicySource
+from tooltune.generation.sharded import ShardedSource
 from tooltune.records import EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables
 from tooltune.scoring.items import Benchmark
@@ -19,10 +22,10 @@ class RunScorer:
         self._evaluator = evaluator
         self._batch_size = batch_size
 
-    def score_epoch(self, model: LoadedModel | ModelSpec, epoch: int, optimizer_step: int) -> float:
+    def score_epoch(self, model: LoadedModel, is_sharded: bool, epoch: int, update: int) -> float:
         """Gives the figure that picks the best epoch: that of the user's own traces, if there are any."""
-        source = self._source(model)
-        snapshot = Snapshot(epoch, optimizer_step)
+        source = self._source(model, is_sharded)
+        snapshot = Snapshot(epoch, update)
         records = [
             self._score(epoch_eval_name(epoch, benchmark.is_own), benchmark, source, snapshot)
             for benchmark in self._suite.benchmarks("dev")
@@ -39,7 +42,7 @@ class RunScorer:
         assert best is not None
         sides = {
             "base": (self._job.setup.spec(), BASE_MODEL),
-            "best": (self._job.setup.spec(run.adapter), Snapshot(best.epoch, best.optimizer_step)),
+            "best": (self._job.setup.spec(run.adapter), Snapshot(best.epoch, best.update)),
         }
         records = []
         for benchmark in self._suite.benchmarks(split):
@@ -47,7 +50,9 @@ class RunScorer:
                 continue
             for side, (spec, snapshot) in sides.items():
                 try:
-                    records.append(self._score(f"{split}-{side}", benchmark, self._source(spec), snapshot))
+                    records.append(
+                        self._score(f"{split}-{side}", benchmark, self._source(spec, shards_weights()), snapshot)
+                    )
                 except UsageError as error:
                     raise UsageError(
                         f"The adapter is saved in {run.adapter}, but scoring failed: {first_line(error)}"
@@ -56,10 +61,11 @@ class RunScorer:
         if self._job.ranks.main:
             tables.show_scores(records)
 
-    def _source(self, model: LoadedModel | ModelSpec) -> LocalSource:
-        return LocalSource(model, self._batch_size, self._job.setup.device)
+    def _source(self, model: LoadedModel | ModelSpec, is_sharded: bool) -> PolicySource:
+        kind = ShardedSource if is_sharded and self._job.ranks.size > 1 else LocalSource
+        return kind(model, self._batch_size, self._job.setup.device)
 
-    def _score(self, name: str, benchmark: Benchmark, source: LocalSource, snapshot: Snapshot) -> EvalRecord:
+    def _score(self, name: str, benchmark: Benchmark, source: PolicySource, snapshot: Snapshot) -> EvalRecord:
         record = self._evaluator.score(self._job.run, name, benchmark, source, snapshot)
         self._job.tracker.evaluation(record)
         return record
