@@ -69,7 +69,7 @@ class EvalRecord(Record):
     name: str
     epoch: int | None = None
     # How many optimizer updates the model had had. The file, like the trainer's options, calls them steps.
-    update: int | None = Field(default=None, alias="step")
+    update: int | None = Field(default=None, validation_alias="step", serialization_alias="step")
     # Heads the scores where the epoch would not say what was scored.
     variant: str | None = None
     benchmark: str
@@ -109,12 +109,12 @@ class BestEpoch(Record):
     """The epoch that is kept in adapter/. It has no score if none was measured."""
 
     epoch: int
-    update: int = Field(alias="step")
+    update: int = Field(validation_alias="step", serialization_alias="step")
     score: float | None
 
 
 class LossPoint(Record):
-    update: int = Field(alias="step")
+    update: int = Field(validation_alias="step", serialization_alias="step")
     epoch: float
     loss: float
     learning_rate: float

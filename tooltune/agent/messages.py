@@ -35,7 +35,7 @@ def _reply_row(message: AIMessage, failed_calls: set[str]) -> Json:
     row["reasoning_content"] = message.additional_kwargs.get("reasoning_content")
     if message.response_metadata.get("no_tool_fits"):
         row["content"] = ""
-    unreadable = [
+    unreadable: list[Json] = [
         {"id": call["id"], "name": call["name"] or "", "arguments": {}} for call in message.invalid_tool_calls
     ]
     row["tool_calls"] = row.get("tool_calls", []) + unreadable
