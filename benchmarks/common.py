@@ -26,8 +26,12 @@ def peak_megabytes() -> float:
 
 
 def report(results: dict[str, Any], path: Path | None) -> None:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()) or [platform.machine()]
-    text = json.dumps({"cpu": names[0], "cores": len(os.sched_getaffinity(0)), **results}, indent=2)
+    """Prints the results with the processor that gave them, and writes them to `path`."""
+    about = Path("/proc/cpuinfo").read_text()
+    names = re.findall(r"model name\s*: (.*)", about) or [platform.machine()]
+    instructions = [name for name in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if name in about.split()]
+    machine = {"cpu": names[0], "instructions": instructions, "cores": len(os.sched_getaffinity(0))}
+    text = json.dumps(machine | results, indent=2)
     print(text)
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)

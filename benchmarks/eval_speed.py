@@ -1,11 +1,12 @@
-"""Local evaluation against transformers.generate in batches of 16, and the cost of guidance for each token."""
+"""Local evaluation against transformers.generate at its best, and the cost of guidance for each token."""
 
 import argparse
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TypeVar
 
 import torch
 
@@ -14,79 +15,94 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.formats.grammar import Constraint
 from tooltune.generation import adapters, models
 from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalGenerator
+from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request
+from tooltune.generation.request import Request, Sampling
 from tooltune.scoring import bfcl
 
+T = TypeVar("T")
+BATCH_SIZE = 32
 
-def stock(loaded: LoadedModel, requests: list[Request], limit: int) -> list[str]:
-    texts, tokenizer = [], loaded.tokenizer
-    for start in range(0, len(requests), 16):
-        prompts = [loaded.fmt.prompt(request.tools, request.turns) for request in requests[start : start + 16]]
-        inputs = tokenizer(prompts, padding=True, padding_side="left", add_special_tokens=False, return_tensors="pt")
+
+def stock(loaded: LoadedModel, requests: list[Request]) -> list[str]:
+    """With merged weights, and with sorted batches of the same size as ours."""
+    model = loaded.model.merge_and_unload()
+    prompts = [loaded.encode(loaded.fmt.prompt(request.tools, request.turns)) for request in requests]
+    order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+    texts = [""] * len(prompts)
+    for start in range(0, len(order), BATCH_SIZE):
+        batch = order[start : start + BATCH_SIZE]
+        rows = {"input_ids": [prompts[index] for index in batch]}
+        inputs = loaded.tokenizer.pad(rows, padding_side="left", return_tensors="pt").to(model.device)
+        limit = requests[0].sampling.max_new_tokens
         with torch.inference_mode():
-            output = loaded.model.generate(
-                **inputs.to(loaded.model.device), max_new_tokens=limit, do_sample=False, eos_token_id=loaded.stops
-            )
-        for ids in output[:, inputs.input_ids.shape[1] :].tolist():
-            texts.append(loaded.decode(ids[: next((n for n, token in enumerate(ids) if token in loaded.stops), None)]))
+            output = model.generate(**inputs, max_new_tokens=limit, do_sample=False, eos_token_id=loaded.stops)
+        for index, ids in zip(batch, output[:, inputs.input_ids.shape[1] :].tolist(), strict=True):
+            end = next((place for place, token in enumerate(ids) if token in loaded.stops), None)
+            texts[index] = loaded.decode(ids[:end])
     return texts
 
 
-def ours(loaded: LoadedModel, requests: list[Request], limit: int) -> list[str]:
+def ours(loaded: LoadedModel, requests: list[Request]) -> list[str]:
     with for_inference(loaded.model):
-        return [reply.text for _, reply in sorted(LocalGenerator(loaded, limit).replies(requests))]
+        return [reply.text for _, reply in sorted(LocalPolicy(loaded, BATCH_SIZE).replies(requests))]
 
 
-def guidance_cost(loaded: LoadedModel, requests: list[Request], limit: int) -> float:
-    """Seconds spent compiling grammars and choosing tokens, over all the other seconds of decoding, prefill apart."""
-    generator, spent = LocalGenerator(loaded, limit), [0.0]
+class Stopwatch:
+    """Adds up the time spent in the functions that it wraps."""
 
-    def timed(function: Any) -> Any:
-        def run(*arguments: Any) -> Any:
+    seconds = 0.0
+
+    def around(self, function: Callable[..., T]) -> Callable[..., T]:
+        def timed(*arguments: object) -> T:
             started = time.perf_counter()
             result = function(*arguments)
-            spent[0] += time.perf_counter() - started
+            self.seconds += time.perf_counter() - started
             return result
 
-        return run
+        return timed
 
-    rows = [timed(generator.row)(replace(request, constraint=Constraint())) for request in requests]
-    compiling = spent[0]
+
+def guidance_cost(loaded: LoadedModel, requests: list[Request]) -> float:
+    """Seconds spent compiling grammars and choosing tokens, over all the other seconds of decoding, prefill apart."""
+    policy = LocalPolicy(loaded)
+    compiling = Stopwatch()
+    choosing = Stopwatch()
+    rows = [compiling.around(policy.row)(replace(request, constraint=Constraint())) for request in requests]
     for row in rows:
-        row.choose = timed(row.choose)
+        row.choose = choosing.around(row.choose)
     with for_inference(loaded.model):
-        stream = generator.run(rows)
+        stream = policy.run(rows)
         next(stream)
         started = time.perf_counter()
         for _ in stream:
             pass
-        return spent[0] / (time.perf_counter() - started - (spent[0] - compiling))
+        decoding = time.perf_counter() - started - choosing.seconds
+    return (compiling.seconds + choosing.seconds) / decoding
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", help="a run folder or an adapter")
-    parser.add_argument("--items", type=int, default=200)
+    parser.add_argument("--items", type=int, default=96)
     parser.add_argument("--max-new-tokens", type=int, default=128)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     loaded = models.load(adapters.find(arguments.run, ModelConfig(), TargetConfig()))
     items = bfcl.load(None).benchmark("python", "dev", None).items
     items = items[:: max(1, len(items) // arguments.items)][: arguments.items]
-    requests, texts, seconds = [Request(item.tools, item.turns) for item in items], {}, {}
-    for function in (ours, stock):
-        started = time.perf_counter()
-        texts[function] = function(loaded, requests, arguments.max_new_tokens)
-        seconds[function.__name__] = round(time.perf_counter() - started, 1)
+    requests = [Request(item.tools, item.turns, sampling=Sampling(arguments.max_new_tokens)) for item in items]
     loaded.guide.matcher((), Constraint())  # The tokenizer's tables are built once for a model.
-    costs = [guidance_cost(loaded, requests[start::12][:16], arguments.max_new_tokens) for start in range(3)]
+    costs = [guidance_cost(loaded, requests[start::12][:16]) for start in range(3)]
+    our_time = Stopwatch()
+    stock_time = Stopwatch()
+    our_texts = our_time.around(ours)(loaded, requests)
+    stock_texts = stock_time.around(stock)(loaded, requests)  # Last, since it merges the adapter for good.
     results = {
         "items": len(requests),
-        "seconds": seconds,
-        "speed_up": round(seconds["stock"] / seconds["ours"], 2),
-        "same_outputs": sum(map(str.__eq__, texts[ours], texts[stock])),
+        "seconds": {"ours": round(our_time.seconds, 1), "stock": round(stock_time.seconds, 1)},
+        "speed_up": round(stock_time.seconds / our_time.seconds, 2),
+        "same_outputs": sum(map(str.__eq__, our_texts, stock_texts)),
         "guidance_adds": round(median(costs), 4),
     }
     report(results, arguments.output)

@@ -1,204 +1,172 @@
-"""tooltune against stock SFTTrainer: the same model, LoRA, token ids, labels, threads and optimizer steps."""
+"""tooltune against stock SFTTrainer: the same model, LoRA, token ids, labels, threads and updates."""
 
 import argparse
-import math
+import gc
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+from contextlib import redirect_stdout
+from dataclasses import dataclass
 from pathlib import Path
-from random import Random
 from statistics import median
-from typing import Any
 
-from benchmarks.common import MODEL, isolated, peak_megabytes, report
-from tooltune.config import Config
-from tooltune.data_prep.pipeline import read_traces
-from tooltune.data_prep.synth.catalogue import Variant, entries, sentence
-from tooltune.data_prep.synth.scenes import exchange
-from tooltune.trace import Trace
-from tooltune.training.examples import Encoded, Tokens, group_of, join_steps, tokenise
+import torch
+from peft import PeftModel
+from trl import SFTTrainer
 
-# Each comparison: the work, and whether TRL gets one row for each step or conversations merged beforehand.
-COMPARISONS = {
-    "toolbench_rows": ("toolbench", False),
-    "toolbench_merged": ("toolbench", True),
-    "fixed_tools": ("fixed_tools", False),
-    "xlam": ("xlam", False),
+from benchmarks import stock_trl
+from benchmarks.common import isolated, peak_megabytes, report
+from benchmarks.workloads import Data, Workload, load_data, load_model
+from tooltune.config import Config, SharingConfig
+from tooltune.ranks import Ranks
+from tooltune.trace import Json
+from tooltune.training import options
+from tooltune.training.batches import Updates
+from tooltune.training.examples import Tokens
+from tooltune.training.passes import TreePacker
+from tooltune.training.trainer import TreeTrainer
+
+_BOTH = ("step rows", "conversations")
+_LARGE = "qwen2.5-1.5b"
+WORKLOADS = {
+    "cpu": {
+        "helpdesk": Workload("helpdesk/train.jsonl", traces=48, per_update=16),
+        # These two repeat their tokens about as often as the 13 example traces do as a whole: 2.8 times.
+        "toolbench": Workload("toolbench/rows.json", traces=2, per_update=2, epochs=3, picked=(5, 9), given_as=_BOTH),
+        "xlam": Workload("xlam/xlam.jsonl", traces=24, per_update=8),
+        "cannot_share": Workload("xlam/xlam.jsonl", traces=24, per_update=8, model="lfm2"),
+    },
+    "cuda": {
+        "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13, epochs=4, model=_LARGE, given_as=_BOTH),
+        "fixed_tools": Workload("fixed tools", traces=192, per_update=64, model=_LARGE),
+        "xlam": Workload("xlam/xlam.jsonl", traces=512, per_update=64, model=_LARGE),
+    },
 }
-# TRL's candidates. The fastest is the baseline.
-SETTINGS = {"cpu": ["one_row", "packed"], "cuda": ["padded", "packed"]}
+OURS, SHARING_OFF = "tooltune", "tooltune, sharing off"
+_SHARED_SETTINGS = {"learning_rate": 4e-4, "lr_scheduler_type": "constant", "warmup_steps": 0, "save_strategy": "no"}
 
 
-@dataclass
-class Work:
-    dataset: list[Encoded]
-    rows: list[Tokens]
-    traces_per_step: int
+@dataclass(frozen=True)
+class Arm:
+    """`setting` is one of TRL's, or one of ours, which take no `given_as`."""
+
+    setting: str
+    given_as: str | None = None
+
+    def __str__(self) -> str:
+        return f"TRL, {self.given_as}, {self.setting}" if self.given_as else self.setting
 
 
-def fixed_tools(queries: int) -> list[Trace]:
-    rng = Random(0)
-    variants = [Variant(entry, rng) for entry in rng.sample(entries(), 20)]
-    traces = []
-    for variant in rng.choices(variants, k=queries):
-        values = variant.values()
-        trace = exchange([], sentence(variant.request(values), rng), [variant.call(values)], rng)
-        traces.append(replace(trace, tools=tuple(each.tool for each in variants)))
-    return traces
+def _rows_by_update(workload: Workload, data: Data, given_as: str) -> list[list[Tokens]]:
+    """tooltune's first epoch, as TRL's rows."""
+    rows = data.step_rows if given_as == "step rows" else [trace.sequences for trace in data.dataset]
+    order = Updates(data.dataset, workload.per_update, seed=0, packer=TreePacker(0)).order()
+    return [[row for trace in update for row in rows[trace]] for update in order]
 
 
-def load_work(name: str, arguments: argparse.Namespace) -> Work:
-    from tooltune.formats.frames import format_for
-
-    tokenizer = _tokenizer(arguments.tokenizer)
-    if name == "fixed_tools":
-        traces, per_step = fixed_tools(32), 16
-    elif name == "toolbench":
-        everything = read_traces(arguments.data / "toolbench/rows.json")[0]
-        traces, per_step = [everything[number] for number in arguments.traces or range(len(everything))], 4
-    else:
-        traces, per_step = read_traces(arguments.data / "xlam/xlam.jsonl")[0][: arguments.xlam_rows], 8
-    steps = [list(each.values()) for each in tokenise(traces, format_for(tokenizer, Config().target), tokenizer)]
-    dataset = [join_steps(each, group_of(trace)) for each, trace in zip(steps, traces, strict=True)]
-    return Work(dataset, [join_steps([step]).sequences[0] for each in steps for step in each], per_step)
-
-
-def _tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(name)
-
-
-def _model(device: str, bf16: bool) -> Any:
-    import torch
-    from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM, Qwen2Config
-
-    torch.manual_seed(0)
-    if device == "cpu":
-        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16 if bf16 else torch.float32)
-    else:  # Qwen2.5-1.5B's shape with random weights, so nothing is downloaded.
-        shape = {"num_hidden_layers": 28, "num_attention_heads": 12, "num_key_value_heads": 2}
-        config = Qwen2Config(hidden_size=1536, intermediate_size=8960, tie_word_embeddings=True, **shape)
-        with torch.device("cuda"):
-            model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **Config().lora))
-
-
-def _stock(model: Any, tokenizer: Any, rows: list[Tokens], steps: int, setting: str, common: dict[str, Any]) -> Any:
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
-
-    ids = [row.ids.tolist() for row in rows]
-    labels = [
-        [token if on else -100 for token, on in zip(each, row.labelled, strict=True)]
-        for each, row in zip(ids, rows, strict=True)
-    ]
-    # Packs are never shorter than the longest row, so nothing is cut.
-    length = max(*map(len, ids), 1024 if common["use_cpu"] else 4096)
-    batch = min(4, math.ceil(len(rows) / steps)) if setting == "padded" else 1
-    options = {"packing": setting == "packed", "max_length": length, "per_device_train_batch_size": batch}
-    options |= {"pad_to_multiple_of": None} if common["use_cpu"] else {}
-    data = Dataset.from_dict({"input_ids": ids, "labels": labels})
-    trainer = SFTTrainer(
-        model,
-        SFTConfig(activation_checkpointing=False, **options, **common),
-        train_dataset=data,
-        processing_class=tokenizer,
-    )
-    assert sum(label != -100 for row in trainer.train_dataset["labels"] for label in row) == sum(
-        row.labelled.sum() for row in rows
-    )
-    trainer.args.gradient_accumulation_steps = math.ceil(len(trainer.train_dataset) / batch / steps)
-    return trainer
-
-
-def epoch(work: Work, merged: bool, setting: str, arguments: argparse.Namespace) -> dict[str, float]:
-    """One epoch, by TRL with this setting or by tooltune. tooltune's time includes its start-up check."""
-    import torch
-    from trl import SFTConfig
-
-    from tooltune.config import SharingConfig
-    from tooltune.ranks import Ranks
-    from tooltune.training.trainer import TreeTrainer
-
-    cuda, sys.stdout = arguments.device == "cuda", sys.stderr
-    model, tokenizer = _model(arguments.device, arguments.bf16), _tokenizer(arguments.tokenizer)
-    with torch.no_grad():  # Pages the weights in.
-        model(torch.ones(1, 8, dtype=torch.long, device=model.device))
-    with tempfile.TemporaryDirectory() as folder:
-        common = {
-            "output_dir": folder,
-            "use_cpu": not cuda,
-            "bf16": cuda or arguments.bf16,
-            "num_train_epochs": 1,
-            "save_strategy": "no",
-            "disable_tqdm": True,
-        }
-        started = time.perf_counter()
-        if setting == "tooltune":
-            skip = {"dataset_kwargs": {"skip_prepare_dataset": True}, "activation_checkpointing": False}
-            args = SFTConfig(per_device_train_batch_size=work.traces_per_step, **skip, **common)
-            trainer = TreeTrainer(
-                model, args, tokenizer, work.dataset, SharingConfig(attention=arguments.attention), Ranks()
-            )
-        else:
-            rows = [tokens for trace in work.dataset for tokens in trace.sequences] if merged else work.rows
-            trainer = _stock(
-                model, tokenizer, rows, math.ceil(len(work.dataset) / work.traces_per_step), setting, common
-            )
-            started = time.perf_counter()
-        loss = trainer.train().training_loss
-        seconds = time.perf_counter() - started
-    memory = torch.cuda.max_memory_allocated() / 2**20 if cuda else peak_megabytes()
-    return {"seconds": round(seconds, 2), "megabytes": round(memory), "loss": round(loss, 4)}
-
-
-def compare(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    kind, merged = COMPARISONS[name]
-    work = load_work(kind, arguments)
-    lengths = sorted(
-        len(tokens.ids) for tokens in ([t for trace in work.dataset for t in trace.sequences] if merged else work.rows)
-    )
-    # Where no two rows fit in a pack, packing is the same as one row at a time.
-    packs = arguments.device == "cuda" or lengths[0] + lengths[1] <= max(1024, lengths[-1])
-    settings = [each for each in SETTINGS[arguments.device] if packs or each != "packed"]
-    runs: dict[str, list[dict[str, float]]] = {each: [] for each in [*settings, "tooltune"]}
-    for _ in range(arguments.repeats):
-        for setting in [*settings, "tooltune"]:
-            runs[setting].append(isolated(epoch, work, merged, setting, arguments))
-            print(name, setting, runs[setting][-1], file=sys.stderr, flush=True)
-        settings = [min(settings, key=lambda each: runs[each][0]["seconds"])]
-    pairs = list(zip(runs[settings[0]], runs["tooltune"], strict=True))
-    return {
-        "traces": len(work.dataset),
-        "baseline_tokens": sum(lengths),
-        "baseline": settings[0],
-        "speed_up": round(median(stock["seconds"] / ours["seconds"] for stock, ours in pairs), 2),
-        "memory_ratio": round(median(ours["megabytes"] / stock["megabytes"] for stock, ours in pairs), 2),
-        "runs": runs,
+def _trainer(arm: Arm, workload: Workload, data: Data, model: PeftModel, folder: str) -> SFTTrainer:
+    common = _SHARED_SETTINGS | {
+        "use_cpu": model.device.type == "cpu",
+        "bf16": model.dtype == torch.bfloat16,
+        "num_train_epochs": workload.epochs,
+        "disable_tqdm": True,
     }
+    if arm.given_as:
+        updates = _rows_by_update(workload, data, arm.given_as)
+        return stock_trl.trainer(model, data.tokenizer, updates, arm.setting, common | {"output_dir": folder})
+    config = Config()
+    config.trainer |= common | {"per_device_train_batch_size": workload.per_update}
+    args = options.sft_config(config)
+    args.output_dir = folder
+    return TreeTrainer(model, args, data.tokenizer, data.dataset, SharingConfig(enabled=arm.setting == OURS), Ranks())
+
+
+@torch.no_grad()
+def _loss_on(model: PeftModel, tokens: Tokens) -> float:
+    """By the plain model, the same way for every arm."""
+    model.config._attn_implementation = "sdpa"
+    ids = torch.from_numpy(tokens.ids[None]).to(model.device, torch.long)
+    labelled = torch.from_numpy(tokens.labelled).to(model.device)
+    return round(model.eval()(input_ids=ids, labels=ids.masked_fill(~labelled, -100)).loss.item(), 4)
+
+
+def run_arm(arm: Arm, workload: Workload, data: Data, device: str, dtype: torch.dtype) -> Json:
+    """tooltune's time includes its check before training. TRL's leaves out its preparing of the data."""
+    gc.collect()
+    model = load_model(workload.model, device, dtype)
+    first_trace = data.dataset[0].sequences[0]
+    loss_before = _loss_on(model, first_trace)  # This also pages the weights in.
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+        started = time.perf_counter()
+        trainer = _trainer(arm, workload, data, model, folder)
+        if arm.given_as:
+            started = time.perf_counter()
+        trainer.train()
+        seconds = time.perf_counter() - started
+    megabytes = torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else peak_megabytes()
+    result = {"seconds": round(seconds, 2), "megabytes": round(megabytes), "updates": trainer.state.global_step}
+    result |= {"loss_before": loss_before, "loss_after": _loss_on(model, first_trace)}
+    if isinstance(trainer, TreeTrainer):
+        result |= trainer.facts() | {"computed_tokens": trainer.spent["computed_tokens"]}
+    return result
+
+
+def _ratio(over: list[Json], under: list[Json], key: str) -> float:
+    return round(median(one[key] / two[key] for one, two in zip(over, under, strict=True)), 2)
+
+
+def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, repeats: int) -> Json:
+    """Runs the arms in turn, `repeats` times. TRL's baseline is its fastest setting."""
+    data = load_data(workload, folder)
+    stock = [
+        Arm(setting, given_as)
+        for given_as in workload.given_as
+        for setting in stock_trl.settings_for(sum(_rows_by_update(workload, data, given_as), []), device)
+    ]
+    runs: dict[Arm, list[Json]] = {arm: [] for arm in [*stock, Arm(SHARING_OFF), Arm(OURS)]}
+    if workload.model == "lfm2":  # It shares nothing either way.
+        del runs[Arm(SHARING_OFF)]
+    for _ in range(repeats):
+        for arm, results in runs.items():
+            work = (arm, workload, data, device, dtype)
+            # A CPU's peak memory can be read only for a whole process.
+            results.append(run_arm(*work) if device == "cuda" else isolated(run_arm, *work))
+            print(arm, results[-1], file=sys.stderr, flush=True)
+    ours = runs[Arm(OURS)]
+    against = {}
+    for given_as in workload.given_as:
+        candidates = [arm for arm in stock if arm.given_as == given_as]
+        best = min(candidates, key=lambda arm: median(run["seconds"] for run in runs[arm]))
+        against[given_as] = {
+            "baseline": best.setting,
+            "baseline_tokens": workload.epochs
+            * sum(len(row.ids) for row in sum(_rows_by_update(workload, data, given_as), [])),
+            "speed_up": _ratio(runs[best], ours, "seconds"),
+            "memory_ratio": _ratio(ours, runs[best], "megabytes"),
+        }
+        if Arm(SHARING_OFF) in runs:
+            against[given_as]["speed_up_with_sharing_off"] = _ratio(runs[best], runs[Arm(SHARING_OFF)], "seconds")
+    return {"model": workload.model, "against": against, "runs": {str(arm): each for arm, each in runs.items()}}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, default=Path("data"), help="holds toolbench/rows.json and xlam/xlam.jsonl")
-    parser.add_argument("--only", nargs="+", choices=COMPARISONS, default=list(COMPARISONS))
-    parser.add_argument("--repeats", type=int, default=3)
-    # These two repeat their tokens about as often as the 13 example traces do as a whole: 2.8 times.
-    parser.add_argument(
-        "--traces", type=int, nargs="*", default=[5, 9], help="ToolBench traces by number; none for all"
-    )
-    parser.add_argument("--xlam-rows", type=int, default=8)
-    parser.add_argument("--device", choices=SETTINGS, default="cpu")
+    parser.add_argument("--data", type=Path, default=Path("data"), help="holds helpdesk/, toolbench/ and xlam/")
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS["cpu"] | WORKLOADS["cuda"])
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--bf16", action="store_true", help="both sides in bf16, for a CPU with such instructions")
-    parser.add_argument("--attention", choices=["sdpa", "flex"], default="sdpa")
-    parser.add_argument("--tokenizer", default=MODEL, help="a local folder, on a machine with no Hub")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    setup = {"device": arguments.device} | ({"bf16": True} if arguments.bf16 else {})
-    report(setup | {name: compare(name, arguments) for name in arguments.only}, arguments.output)
+    dtype = torch.bfloat16 if arguments.bf16 or arguments.device == "cuda" else torch.float32
+    results = {
+        name: compare(workload, arguments.data, arguments.device, dtype, arguments.repeats)
+        for name, workload in WORKLOADS[arguments.device].items()
+        if name in (arguments.only or [name])
+    }
+    report({"device": arguments.device, "dtype": str(dtype), **results}, arguments.output)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
-"""Savings in time and memory for LoRA training on a CPU. The results stay the same."""
+"""LoRA with fewer passes over the activations. The results stay the same."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -40,14 +39,15 @@ class _LoraProduct(torch.autograd.Function):
         return grad_x, None, None, grad_low.t() @ x.reshape(-1, x.shape[-1]), (low.t() @ grad).t(), None
 
 
-def _fused(layer: Any, x: torch.Tensor) -> torch.Tensor:
-    base, name = layer.base_layer, layer.active_adapters[0]
+def _fused(layer: Lora, x: torch.Tensor) -> torch.Tensor:
+    base = layer.base_layer
+    name = layer.active_adapters[0]
     # Beside 16-bit weights, LoRA's own stay in fp32 and are rounded for each product, as under autocast.
     x, a, b = (each.to(base.weight.dtype) for each in (x, layer.lora_A[name].weight, layer.lora_B[name].weight))
     return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling[name])
 
 
-def _is_plain(layer: Any) -> bool:
+def _is_plain(layer: torch.nn.Module) -> bool:
     return (
         type(layer) is Lora
         and type(layer.base_layer) is torch.nn.Linear
@@ -58,25 +58,10 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def plain_lora_layers(model: Any) -> list[Any]:
+def plain_lora_layers(model: torch.nn.Module) -> list[Lora]:
+    """The layers that `fused_lora` can run: no quantisation, DoRA, dropout or trained bias."""
     return [layer for layer in model.modules() if _is_plain(layer)]
 
 
-def fused_lora(layers: list[Any]) -> AbstractContextManager[None]:
+def fused_lora(layers: list[Lora]) -> AbstractContextManager[None]:
     return replaced({layer: partial(_fused, layer) for layer in layers})
-
-
-def _pack(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    node: Any = tensor.grad_fn
-    name = node.name() if node else ""
-    if name == "SiluBackward0":
-        return lambda: torch.nn.functional.silu(node._saved_self)
-    if name == "MulBackward0" and all(source for source, _ in node.next_functions):
-        return lambda: node._saved_self * node._saved_other
-    kept = tensor.detach()
-    return lambda: kept
-
-
-def recomputed_gates() -> torch.autograd.graph.saved_tensors_hooks:
-    """A gated MLP keeps four wide tensors for the backward pass. Two are cheap to make again from the others."""
-    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda make: make())

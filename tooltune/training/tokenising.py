@@ -70,5 +70,10 @@ def _cache_paths(batches: list[Sequence[Trace]], fmt: Format, tokenizer: PreTrai
     folders = (Path(__file__).parent, Path(formats.__file__).parent)
     code = [file_digest(file) for folder in folders for file in sorted(folder.rglob("*.py"))]
     setting = digest([vocabulary, fmt.chat_template, fmt.frame, fmt.name, code])
-    names = (digest([setting, [trace.to_json() for trace in batch]]) for batch in batches)
+    names = (digest([setting, [_content(trace) for trace in batch]]) for batch in batches)
     return [cache_dir() / "tokens" / f"{name}.npz" for name in names]
+
+
+def _content(trace: Trace) -> object:
+    """With both forms of each schema, since formats differ in which they show."""
+    return trace.to_json(), [tool.parameters for tool in trace.tools]

@@ -1,0 +1,104 @@
+"""The CPU time from a file to tokens with a cold cache: against `convert`, and as a trace grows longer."""
+
+import argparse
+import json
+import os
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from benchmarks.common import MODEL, isolated, report
+from benchmarks.convert_speed import generate
+from tooltune.cli.main import main as command
+from tooltune.data_prep.synth.calculator import TOOLS
+from tooltune.trace import Call, Json, Trace, Turn
+
+
+def cpu_seconds() -> float:
+    """Of this process with all its threads, and of its workers, whether they still run or not."""
+    us = psutil.Process()
+    ended = us.cpu_times().children_user + us.cpu_times().children_system
+    return time.process_time() + ended + sum(sum(child.cpu_times()[:2]) for child in us.children(recursive=True))
+
+
+def convert(path: Path) -> Json:
+    import tooltune.cli.data  # noqa: F401  Neither side's time includes its imports.
+
+    started = cpu_seconds()
+    assert command(["convert", str(path), "-o", str(path.with_name("out.jsonl"))]) == 0
+    return {"cpu_seconds": round(cpu_seconds() - started, 2)}
+
+
+def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
+    """All that `train` does between loading the tokenizer and loading the model, for each file in turn."""
+    from tooltune.config import DataConfig, ModelConfig, TargetConfig
+    from tooltune.data_prep.sources import resolve
+    from tooltune.generation.adapters import ModelSpec
+    from tooltune.generation.tokenizers import load_format
+    from tooltune.scoring import download
+    from tooltune.training import preview
+    from tooltune.training.data import Encoding, encode_sources
+
+    tokenizer, fmt = load_format(ModelSpec(ModelConfig(MODEL), TargetConfig()))
+    bfcl = str(download.wheel())
+    options = DataConfig(decontaminate=decontaminate)
+    results = []
+    for path in paths:
+        with tempfile.TemporaryDirectory() as cache:
+            os.environ["TOOLTUNE_CACHE"] = cache
+            started, wall = cpu_seconds(), time.perf_counter()
+            data = encode_sources(resolve(path), options, Encoding(fmt, tokenizer, max_length=2**20), 0, bfcl)
+            figures = preview.token_figures(data.dataset)
+            seconds = {
+                "cpu_seconds": round(cpu_seconds() - started, 4),
+                "seconds": round(time.perf_counter() - wall, 4),
+            }
+        results.append(seconds | {"steps": data.report["steps"], "tokens": figures["distinct"]})
+    return results
+
+
+def long_trace(steps: int, folder: Path) -> Path:
+    turns = [Turn("user", "Add up the numbers from 1 on, one at a time, until I tell you to stop.")]
+    for number in range(steps):
+        total = number * (number + 1) // 2
+        turns.append(Turn("assistant", calls=(Call("add", {"a": total, "b": number + 1}),)))
+        turns.append(Turn("tool", json.dumps({"sum": total + number + 1, "note": f"Addition number {number}. " * 10})))
+    path = folder / f"{steps}.jsonl"
+    path.write_text(json.dumps(Trace("long", tuple(TOOLS), tuple(turns)).to_json()) + "\n")
+    return path
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=18_000)
+    parser.add_argument("--output", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        isolated(generate, rows := folder / "rows.json", arguments.rows)
+        converted = isolated(convert, rows)
+        (prepared,) = isolated(prepare, [rows], True)
+        # Without BFCL's index, whose fixed cost would hide the growth. The first pair warms the process up.
+        _, _, *runs = isolated(prepare, [long_trace(40, folder), long_trace(400, folder)] * 6, False)
+    short, long = (median(run["cpu_seconds"] for run in runs[start::2]) for start in (0, 1))
+    results = {
+        "toolbench": {
+            "rows": arguments.rows,
+            "convert": converted,
+            "prepare": prepared,
+            "ratio": round(prepared["cpu_seconds"] / converted["cpu_seconds"], 2),
+        },
+        "one_trace": {
+            "cpu_seconds_of_40_steps": short,
+            "cpu_seconds_of_400_steps": long,
+            "ratio": round(long / short, 1),
+        },
+    }
+    report(results, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
