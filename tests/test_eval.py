@@ -1,6 +1,7 @@
 import json
 import shutil
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from random import Random
 
@@ -9,8 +10,8 @@ import torch
 from safetensors.torch import save_file
 
 from tests import tiny
-from tests.tiny import WEATHER, user
-from tooltune.config import EvalConfig, ModelConfig, TargetConfig
+from tests.tiny import WEATHER, calls, trace, user
+from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
 from tooltune.evaluation import naming
 from tooltune.files import digest
 from tooltune.formats.base import EDITION
@@ -144,7 +145,7 @@ def test_a_few_shot_evaluation_keeps_its_released_name():
     spec = ModelSpec(ModelConfig(), TargetConfig())
     config = EvalConfig(shots=2, shots_path="any", guided="json")
     benchmark = own.benchmark(tiny.LESSONS, None)
-    name = naming.evaluation_name(naming.identify(spec, config.endpoint), config, tiny.LESSONS, benchmark)
+    name = naming.evaluation_name(naming.identify(spec, config.endpoint), config, tiny.LESSONS, benchmark, EDITION)
     assert name == "held-out-481e36ba"
 
 
@@ -179,3 +180,13 @@ def test_an_evaluation_goes_on_with_the_prompts_that_it_began_with(cli, model, l
     shutil.rmtree("e/eval")
     cli(*words, "output_dir=e")
     assert editions == [EDITION, 1]
+
+
+def test_a_schema_that_is_only_written_differently_is_another_evaluation():
+    def name(tool, edition):
+        benchmark = own.benchmark([trace([tool], user("Oslo?"), calls(("weather", {"city": "Oslo"})))], None)
+        model = naming.identify(ModelSpec(ModelConfig(), TargetConfig()), EndpointConfig())
+        return naming.evaluation_name(model, EvalConfig(), [], benchmark, edition)
+
+    reordered = replace(WEATHER, written=dict(reversed(WEATHER.parameters.items())))
+    assert name(reordered, 1) == name(WEATHER, 1) == name(WEATHER, 2) != name(reordered, 2)

@@ -21,11 +21,11 @@ def train(**settings: Any) -> Path | None:
     from tooltune.config import Config, checked
     from tooltune.data_prep.sources import resolve
     from tooltune.runs import read_settings
-    from tooltune.settings import merged, plain
+    from tooltune.settings import from_python, merged
     from tooltune.training import command
     from tooltune.training.resume import where_it_began
 
-    settings = plain(settings)
+    settings = from_python(settings)
     if settings.get("resume"):
         settings = merged(read_settings(settings["resume"]), settings)
     with where_it_began(checked(Config, settings)) as config:
@@ -37,10 +37,11 @@ def evaluate(source: str | Path | None = None, **settings: Any) -> Path:
     """Runs `tooltune eval` on a run, an adapter or, with no source, a base model. Gives the results' folder."""
     from tooltune.config import Config, checked, flatten
     from tooltune.evaluation import command
-    from tooltune.settings import plain
+    from tooltune.settings import from_python
 
-    settings = plain(settings)
-    return command.evaluate(checked(Config, settings), plain(source), chosen=flatten(settings)).run.path
+    settings = from_python(settings)
+    name = None if source is None else str(source)
+    return command.evaluate(checked(Config, settings), name, chosen=flatten(settings)).run.path
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from tooltune.data_prep.sources import with_rows_saved
 from tooltune.trace import Json
+
+_SOURCE_KEYS = (("data", "path"), ("eval", "path"), ("eval", "shots_path"))
 
 
 def merged(settings: Json, changes: Json) -> Json:
@@ -16,10 +19,19 @@ def merged(settings: Json, changes: Json) -> Json:
     return result
 
 
-def plain(value: Any) -> Any:
-    """As the command line would give it, and as YAML can hold it: paths become text, and tuples become lists."""
+def from_python(settings: Json) -> Json:
+    """What a program passed, as the command line would give it. Records in memory go to a file in the cache."""
+    for section, key in _SOURCE_KEYS:
+        given = settings.get(section)
+        if isinstance(given, Mapping) and key in given:
+            settings = settings | {section: {**given, key: with_rows_saved(given[key])}}
+    return _plain(settings)
+
+
+def _plain(value: Any) -> Any:
+    """Paths become text and tuples become lists, so that YAML can hold them."""
     if isinstance(value, Mapping):
-        return {key: plain(each) for key, each in value.items()}
+        return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
+        return [_plain(each) for each in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

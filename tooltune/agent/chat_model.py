@@ -47,7 +47,7 @@ class ChatTooltune(BaseChatModel):
         self, tools: Sequence[ToolSpec], *, tool_choice: str | bool | Json | None = None, **options: Any
     ) -> Runnable[Any, AIMessage]:
         choice = "required" if tool_choice in ("any", True) else tool_choice or None
-        return self.bind(tools=[tool.to_json() for tool in to_tools(tools)], tool_choice=choice, **options)
+        return self.bind(tools=[tool.as_written() for tool in to_tools(tools)], tool_choice=choice, **options)
 
     def _generate(
         self,

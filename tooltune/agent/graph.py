@@ -16,8 +16,8 @@ from langgraph.types import Checkpointer
 from pydantic import ValidationError
 
 from tooltune.agent.messages import from_turns
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import UsageError
-from tooltune.evaluation.suite import traces_at
 from tooltune.generation.request import Request
 from tooltune.generation.shots import Shots, with_every_result
 from tooltune.tools.functions import ToolLike, as_tool
@@ -44,7 +44,7 @@ def create_agent(
     by_name = {tool.name: tool for tool in map(as_tool, tools)}
     if len(by_name) < len(tools):
         raise UsageError("Two tools have the same name. Rename one.")
-    chooser = Shots(traces_at(str(examples)), shots, similar) if examples else None
+    chooser = Shots(traces_at(examples, redact=True), shots, similar) if examples else None
     if isinstance(model, str | Path):
         from tooltune.agent.chat_model import ChatTooltune
 

@@ -6,17 +6,15 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert
 from langchain_core.tools import BaseTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 
-from tooltune.data_prep.readers.common import read_tools
-from tooltune.data_prep.readers.openai import read_messages
-from tooltune.files import dumps
-from tooltune.trace import Json, Tool, Turn, to_messages
+from tooltune.messages import chat_turns, request_tools, to_api_messages
+from tooltune.trace import Json, Tool, Turn
 
 # What LangChain takes as a tool: a schema, a pydantic class, a function, or a tool of its own.
 ToolSpec = Json | type | Callable[..., object] | BaseTool
 
 
 def to_tools(tools: Sequence[ToolSpec]) -> tuple[Tool, ...]:
-    return read_tools([convert_to_openai_tool(tool) for tool in tools], set())
+    return request_tools([convert_to_openai_tool(tool) for tool in tools])
 
 
 def to_turns(messages: Sequence[BaseMessage]) -> tuple[Turn, ...]:
@@ -27,7 +25,7 @@ def to_turns(messages: Sequence[BaseMessage]) -> tuple[Turn, ...]:
         _reply_row(message, failed_calls) if isinstance(message, AIMessage) else convert_to_openai_messages(message)
         for message in messages
     ]
-    return read_messages(rows, set())
+    return chat_turns(rows)
 
 
 def _reply_row(message: AIMessage, failed_calls: set[str]) -> Json:
@@ -46,9 +44,4 @@ def _reply_row(message: AIMessage, failed_calls: set[str]) -> Json:
 
 
 def from_turns(turns: Sequence[Turn]) -> list[BaseMessage]:
-    rows = to_messages(turns)
-    for row in rows:
-        row.pop("weight", None)
-        for call in row.get("tool_calls", ()):
-            call["function"]["arguments"] = dumps(call["function"]["arguments"])
-    return convert_to_messages(rows)
+    return convert_to_messages(to_api_messages(turns))

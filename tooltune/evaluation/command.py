@@ -37,7 +37,7 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     spec = ranks.each(lambda: _find_model(source, config.model, config.target, set(chosen)))
     spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))
     policy, on_cpu = ranks.each(lambda: _policy_source(spec, config.eval))
-    benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu).benchmarks(config.eval.split))
+    benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu, config.data.tools).benchmarks(config.eval.split))
     evaluator = ranks.each(lambda: Evaluator(config.eval, ranks))
     subject = identify(spec, config.eval.endpoint)
     snapshot = _snapshot(source, spec, subject)
@@ -52,7 +52,7 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
         tracking(config.tracker, settings, run, ranks.main) as tracker,
     ):
         for benchmark in benchmarks:
-            name = evaluation_name(subject, config.eval, evaluator.examples, benchmark)
+            name = evaluation_name(subject, config.eval, evaluator.examples, benchmark, spec.prompt_edition)
             records.append(evaluator.score(run, name, benchmark, policy, snapshot))
             tracker.evaluation(records[-1])
     if ranks.main:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tooltune.config import EvalConfig
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import RunError
-from tooltune.evaluation.suite import traces_at
 from tooltune.files import write_jsonl
 from tooltune.formats.grammar import Constraint
 from tooltune.generation.request import PolicySource, Sampling
@@ -44,7 +44,7 @@ class Evaluator:
     def __init__(self, config: EvalConfig, ranks: Ranks) -> None:
         self._config = config
         self._ranks = ranks
-        self.examples = traces_at(config.shots_path) if config.shots else []
+        self.examples = traces_at(config.shots_path, redact=True) if config.shots else []
         prompting = Prompting(
             Sampling(config.max_new_tokens),
             None if config.guided == "off" else Constraint(schema=config.guided == "schema"),

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tooltune.config import EndpointConfig, EvalConfig
-from tooltune.files import digest, file_digest
+from tooltune.files import digest, dumps, file_digest
 from tooltune.generation.adapters import ModelSpec
 from tooltune.records import ScoredModel
 from tooltune.scoring.items import Benchmark, Item
@@ -29,11 +29,20 @@ def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
     return ScoredModel(model=model, target=target, weights={file.name: file_digest(file) for file in files})
 
 
-def evaluation_name(model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark) -> str:
+def evaluation_name(
+    model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark, edition: int
+) -> str:
+    """`edition` is that of the prompt templates."""
     shown = [_trace_text(trace) for trace in examples]
     wording = [config.guided, config.shots, config.shots_by, config.max_new_tokens, shown]
-    items = [item_text(item) for item in benchmark.items]
-    return f"{benchmark.split}-{digest([model.to_json(), wording, items])[:8]}"
+    hashed: list[object] = [model.to_json(), wording, [item_text(item) for item in benchmark.items]]
+    # Later editions may show a schema as it was written, where that differs from its normal form.
+    tools = [tool for item in benchmark.items for tool in item.tools]
+    tools += [tool for trace in examples for tool in trace.tools]
+    written = [tool.schema for tool in tools if dumps(tool.schema) != dumps(tool.parameters)]
+    if edition > 1 and written:
+        hashed.append(written)
+    return f"{benchmark.split}-{digest(hashed)[:8]}"
 
 
 def item_text(item: Item) -> str:

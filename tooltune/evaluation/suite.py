@@ -1,37 +1,29 @@
 """Which items the `eval.*` settings ask for."""
 
-import logging
 from collections.abc import Sequence
-from typing import Any
 
 from tooltune.config import EvalConfig
-from tooltune.data_prep.pipeline import read_traces
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import UsageError
 from tooltune.scoring import bfcl, own
 from tooltune.scoring.items import Benchmark
 from tooltune.trace import Trace
-
-log = logging.getLogger(__name__)
 
 # What `eval.limit=auto` means on a CPU: items of each BFCL category, and steps of the user's own traces.
 CPU_SAMPLE = 8
 CPU_SAMPLE_OWN = 100
 
 
-def traces_at(paths: Any) -> list[Trace]:
-    traces, report = read_traces(paths)
-    if report["steps_dropped"] or report["dropped"]:
-        log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
-    return traces
-
-
 class Suite:
-    """The user's own traces are those of `eval.path`, or else the ones that training held out."""
+    """The user's own traces are those of `eval.path`, or else the ones that training held out.
 
-    def __init__(self, config: EvalConfig, on_cpu: bool, held_out: Sequence[Trace] = ()) -> None:
+    `tools` is the tool list for records of `eval.path` that have none.
+    """
+
+    def __init__(self, config: EvalConfig, on_cpu: bool, tools: str | None, held_out: Sequence[Trace] = ()) -> None:
         self._config = config
         self._on_cpu = on_cpu
-        self.own_traces = traces_at(config.path) if config.path else list(held_out)
+        self.own_traces = traces_at(config.path, tools) if config.path else list(held_out)
 
     def benchmarks(self, split: str) -> list[Benchmark]:
         """The user's own traces come first, if there are any. `split` chooses among BFCL's items."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import read_json, write_json
-from tooltune.formats.base import EDITION, Format
+from tooltune.formats.base import EDITION, Format, Frame
 from tooltune.records import FORMAT_VERSION
 from tooltune.runs import Run, is_run, read_versioned
 from tooltune.trace import Json
@@ -29,6 +29,11 @@ class ModelSpec:
     adapter: Path | None = None
     card: Json = field(default_factory=dict)
     edition: int = EDITION
+
+    @property
+    def prompt_edition(self) -> int:
+        """The edition in which this model is prompted."""
+        return Frame.from_json(self.card["frame"]).edition if self.card else self.edition
 
 
 def edition_in(folder: str | None) -> int:

@@ -18,7 +18,8 @@ from tooltune.formats import ArrayFormat, make_format
 from tooltune.formats.base import DECODER, Frame, to_call
 from tooltune.generation.request import Policy, Request, Sampling
 from tooltune.generation.shots import with_every_result
-from tooltune.trace import Json, Reply, to_messages
+from tooltune.messages import to_api_messages
+from tooltune.trace import Json, Reply
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class EndpointPolicy:
     def __init__(self, config: EndpointConfig, target: TargetConfig, model: str, edition: int) -> None:
         self._config = config
         self._model = model
+        self._edition = edition
         self._base_url = str(config.url).rstrip("/").removesuffix("/chat/completions")
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._fmt = None if config.native_tools else _plain_format(target, edition)
@@ -73,7 +75,7 @@ class EndpointPolicy:
         if self._fmt:
             conversation = {"messages": self._fmt.messages(request.listed_tools, request.turns)}
         else:
-            conversation = _native_conversation(request, names)
+            conversation = _native_conversation(request, names, self._edition)
         try:
             choice = self._complete(client, conversation, request.sampling)["choices"][0]
             text = self._without_key(choice["message"].get("content") or "")
@@ -171,16 +173,16 @@ def _wire_names(names: Sequence[str]) -> dict[str, str]:
     return wire
 
 
-def _native_conversation(request: Request, names: dict[str, str]) -> Json:
-    messages = to_messages(with_every_result(request.turns))
+def _native_conversation(request: Request, names: dict[str, str], edition: int) -> Json:
+    messages = to_api_messages(with_every_result(request.turns))
     for message in messages:
-        for key in ("reasoning_content", "weight", "name"):
+        for key in ("reasoning_content", "name"):
             message.pop(key, None)
         for call in message.get("tool_calls", ()):
             function = call["function"]
             function["name"] = names.get(function["name"], function["name"])
-            function["arguments"] = dumps(function["arguments"])
-    tools = [replace(tool, name=names[tool.name]).to_json() for tool in request.listed_tools]
+    renamed = [replace(tool, name=names[tool.name]) for tool in request.listed_tools]
+    tools = [tool.to_json() if edition == 1 else tool.as_written() for tool in renamed]
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 

@@ -36,7 +36,9 @@ def study(config: StudyRun) -> None:
     labels = [label for arm in arms for label in arm.scorings]
     claims = plan.findings(config, labels)
     ranks.once(lambda: _check_arms(arms))
-    findings = ranks.once(lambda: [_with_scored_categories(finding, config.eval) for finding in claims])
+    findings = ranks.once(
+        lambda: [_with_scored_categories(finding, config.eval, config.data.tools) for finding in claims]
+    )
     folder = ranks.once(lambda: _open(config.output_dir))
     log.info("The study's folder is %s. To go on after a stop, add output_dir=%s.", folder, folder)
 
@@ -64,16 +66,16 @@ def _check_arms(arms: list[plan.Arm]) -> None:
             options.sft_config(arm.config)
             options.lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
-            Suite(scoring.eval, on_cpu=True).benchmarks(scoring.eval.split)
+            Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools).benchmarks(scoring.eval.split)
             Evaluator(scoring.eval, launch.Ranks())
 
 
-def _with_scored_categories(finding: plan.Finding, config: EvalConfig) -> plan.Finding:
+def _with_scored_categories(finding: plan.Finding, config: EvalConfig, tools: str | None) -> plan.Finding:
     """Spells out groups such as `python`, and refuses a category that the study does not score."""
     if not finding.categories:
         return finding
     categories = bfcl.load(config.bfcl_dir).categories(finding.categories)
-    (benchmark,) = Suite(config, on_cpu=True).benchmarks(config.split)
+    (benchmark,) = Suite(config, on_cpu=True, tools=tools).benchmarks(config.split)
     if missing := set(categories) - {item.category for item in benchmark.items}:
         raise UsageError(f"study.findings.{finding.name} needs {min(missing)}. Add it to eval.categories.")
     return replace(finding, categories=categories)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tooltune import ranks as launch
 from tooltune.config import EvalConfig, ModelConfig, ToolformerConfig, ToolformerRun
-from tooltune.data_prep.ledger import Dropped, Ledger, Record
+from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.sources import Source
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
@@ -17,6 +17,7 @@ from tooltune.generation import models
 from tooltune.generation.kv_cache import only_full_attention
 from tooltune.generation.local import LocalSource
 from tooltune.generation.pretrained import load_config
+from tooltune.messages.faults import Dropped
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import tables
 from tooltune.runs import Claim, Run

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from tooltune.data_prep.containers import entries, open_text
-from tooltune.data_prep.ledger import Dropped, Ledger, Record
+from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.sources import SUFFIXES
 from tooltune.errors import UsageError
+from tooltune.messages.faults import Dropped
 
 SAMPLE = Path(__file__).parent / "data" / "sample.txt"
 

@@ -20,8 +20,8 @@ from tooltune.generation.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import data_tables
 from tooltune.runs import Claim, Run
-from tooltune.training import preview, resume
-from tooltune.training.data import Prepared, describe_inputs, prepare_data, query_key
+from tooltune.training import kept_rows, preview, resume
+from tooltune.training.data import Encoding, Prepared, describe_inputs, encode_sources, query_key
 from tooltune.training.dry_run import show_dry_run
 from tooltune.training.examples import Encoded
 from tooltune.training.fit import fit
@@ -50,6 +50,7 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
         run = ranks.once(lambda: resume.open_run(config, facts, claim))
         log.info("%s The run folder is %s.", data_tables.data_summary(data.report), run.path)
         with running("train", config, setup, ranks, run) as job:
+            ranks.once(lambda: kept_rows.keep(config, run.path))
             ranks.once(lambda: _write_data_files(run, data, rejects))
             scorer = RunScorer(job, suite, evaluator, config.eval.batch_size) if suite and evaluator else None
             fit(job, data.dataset, scorer)
@@ -64,7 +65,8 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
 def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
     context = context_length(load_config(setup.model))
     max_length = min(setup.args.max_length or context, context)
-    data = prepare_data(config, sources, setup.fmt, setup.tokenizer, max_length, rejects)
+    encoding = Encoding(setup.fmt, setup.tokenizer, max_length)
+    data = encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
     if not data.dataset:
         raise UsageError("Every record that was kept went to validation. Lower data.validation.")
     data.report["tokens"] = preview.token_figures(data.dataset)
@@ -74,7 +76,7 @@ def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[st
 def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
     if not config.eval.enabled:
         return None
-    suite = Suite(config.eval, setup.device.type == "cpu", data.held_out)
+    suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, data.held_out)
     suite.benchmarks("dev")  # A wrong category is refused now, and not after the first epoch.
     if seen := sum(query_key(trace) in data.queries for trace in suite.own_traces):
         log.warning("%d traces of eval.path open with a query that is trained on, which flatters their score.", seen)
@@ -83,7 +85,7 @@ def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
 
 def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, traces_per_step: int) -> RunRecord:
     """What a resumed run must find unchanged."""
-    scored = resolve(config.eval.path) if config.eval.path else []
+    scored = resolve(config.eval.path, whole=True) if config.eval.path else []
     inputs = [InputRecord(**source, trained_on=True) for source in describe_inputs(sources)]
     inputs += [InputRecord(**source, trained_on=False) for source in describe_inputs(scored)]
     return RunRecord(
@@ -106,6 +108,7 @@ def _token_hash(dataset: Sequence[Encoded]) -> str:
 
 def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
     write_json(run.path / "data_report.json", data.report)
+    write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
     if data.held_out:
         write_jsonl(run.path / "validation.jsonl", (trace.to_json() for trace in data.held_out))
     if rejects.tell():

@@ -12,6 +12,7 @@ from tooltune.files import file_digest
 from tooltune.records import RunRecord
 from tooltune.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
+from tooltune.training import kept_rows
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ def where_it_began(config: C) -> Iterator[C]:
         yield config
         return
     run = Run.open(config.resume)
+    config = kept_rows.read_from_run(config, run.path)
     settings = read_settings(run.path)
     directory = _first_directory(run, settings)
     if directory == Path.cwd():
@@ -88,8 +90,8 @@ def check_folder(config: Config, claim: Claim) -> None:
         refuse_used(config.output_dir)
         return
     defaults = flatten(asdict(type(config)()))  # For keys that a later release added.
-    then = defaults | flatten(read_settings(config.resume))
-    now = flatten(asdict(config))
+    then = defaults | flatten(kept_rows.by_name(read_settings(config.resume)))
+    now = flatten(kept_rows.by_name(asdict(config)))
     if changed := sorted(key for key in (then.keys() | now.keys()) - _FREE if then.get(key) != now.get(key)):
         listed = "; ".join(f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed)
         raise UsageError(
@@ -131,4 +133,4 @@ def _check_facts(name: str, then: RunRecord, now: RunRecord) -> None:
 
 
 def _hashes(record: RunRecord) -> dict[str, str]:
-    return {file: sha256 for source in record.inputs for file, sha256 in source.sha256.items()}
+    return {kept_rows.by_name(file): sha256 for source in record.inputs for file, sha256 in source.sha256.items()}
