@@ -1,21 +1,26 @@
+import asyncio
 import json
 import os
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import agents
 import httpx
 import openai
 import pytest
 from fastapi.testclient import TestClient
 from langchain_openai import ChatOpenAI
+from openai.types.responses import Response, ResponseStreamEvent
+from pydantic import BaseModel, TypeAdapter
 
 from tests import tiny
 from tests.tiny import AWKWARD, CALCULATOR, NOTE, WEATHER
 from tooltune import create_agent
-from tooltune.agent.calculator import add, multiply
 from tooltune.generation.worker import Done
 from tooltune.shipping.server import Settings, create_app
+from tooltune.tools.calculator import add, multiply
 from tooltune.trace import Reply
 
 KEY = "test-key"
@@ -57,7 +62,7 @@ def made(completion):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_case_4_the_openai_client_completes_a_tool_loop(client, stream):
+def test_the_openai_client_completes_a_tool_loop(client, stream):
     messages = [{"role": "user", "content": "Weather in Łódź 港?"}]
     first = ask(client, messages, [WEATHER], stream)
     (call,) = first.choices[0].message.tool_calls
@@ -81,7 +86,7 @@ def test_langchain_completes_a_tool_loop(url, stream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_case_14_and_parallel_calls_and_no_tool(client, stream):
+def test_a_quoted_closing_tag_parallel_calls_and_no_tool_all_arrive(client, stream):
     assert made(ask(client, "Note this.", [NOTE], stream)) == [("save_note", {"text": AWKWARD})]
     assert len(made(ask(client, "Oslo and Rome?", [WEATHER], stream))) == 2
     assert len(made(ask(client, "Oslo and Rome?", [WEATHER], stream, parallel_tool_calls=False))) == 1
@@ -136,6 +141,90 @@ def test_concurrent_clients_each_get_their_own_reply(client):
     assert list(found) == [[(call.name, call.arguments) for call in each.turns[1].calls] for each in lessons]
 
 
+def test_allowed_tools_narrow_the_choice_and_leave_the_prompt(client):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "flag"}}]}
+    tools = [*CALCULATOR, tiny.tool("flag", on="boolean")]
+    choice = {"type": "allowed_tools", "allowed_tools": allowed}
+    narrowed = ask(client, "What is 2 + 3?", tools, tool_choice=choice, parallel_tool_calls=False)
+    assert [name for name, _ in made(narrowed)] == ["flag"]
+    assert narrowed.usage.prompt_tokens == ask(client, "What is 2 + 3?", tools, max_tokens=1).usage.prompt_tokens
+
+
+def test_an_mcp_schema_is_held_to_and_what_cannot_be_enforced_is_let_be(client):
+    properties = {
+        "on": {"enum": ["yes"]},
+        "code": {"type": "string", "pattern": "^(?=.*[0-9]).+$", "maxLength": 2},
+        "count": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+    }
+    tool = {"name": "flag", "inputSchema": {"type": "object", "properties": properties, "required": ["on"]}}
+    options = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    ((_, arguments),) = made(client.chat.completions.create(model="m", messages=HELLO, **options))
+    assert arguments["on"] == "yes"
+
+
+class Sky(BaseModel):
+    sky: Literal["sun", "rain"]
+    warm: bool
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_a_response_format_calls_stay_calls_and_the_answer_is_json(client, stream):
+    wanted = {"type": "json_schema", "json_schema": {"name": "sky", "schema": Sky.model_json_schema()}}
+    messages = tiny.LESSONS[1].to_json()["messages"]
+    assert made(ask(client, messages[:1], [WEATHER], stream, response_format=wanted))[0][0] == "weather"
+    for history, tools in ((messages[:3], [WEATHER]), (messages[:1], [])):
+        (choice,) = ask(client, history, tools, stream, response_format=wanted).choices
+        assert Sky.model_validate_json(choice.message.content) and choice.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_agents_sdk_completes_a_tool_loop_through_responses(url, stream):
+    @agents.function_tool
+    def weather(city: str) -> str:
+        """Does weather."""
+        return "sun"
+
+    async def run():
+        provider = agents.OpenAIProvider(openai_client=openai.AsyncOpenAI(base_url=url, api_key=KEY))
+        config = agents.RunConfig(model_provider=provider, tracing_disabled=True)
+        agent = agents.Agent(name="forecaster", model="tuned", tools=[weather])
+        assert isinstance(provider.get_model("tuned"), agents.OpenAIResponsesModel)
+        if not stream:
+            return await agents.Runner.run(agent, "Weather in Łódź 港?", run_config=config)
+        result = agents.Runner.run_streamed(agent, "Weather in Łódź 港?", run_config=config)
+        assert [event async for event in result.stream_events()]
+        return result
+
+    result = asyncio.run(run())
+    assert [item.type for item in result.new_items] == [
+        "tool_call_item",
+        "tool_call_output_item",
+        "message_output_item",
+    ]
+    assert result.final_output == "Sun in Łódź 港."
+
+
+@pytest.mark.parametrize(("lesson", "kinds"), [(2, ["function_call"] * 2), (3, ["message"])])
+def test_responses_and_their_events_fit_the_sdks_types(client, lesson, kinds):
+    tools = [{"type": "function", "strict": False, **WEATHER.to_json()["function"]}]
+    options = {"model": "m", "input": tiny.LESSONS[lesson].query, "tools": tools}
+    whole = Response.model_validate_json(client.responses.with_raw_response.create(**options).text)
+    with client.responses.with_streaming_response.create(**options, stream=True) as stream:
+        lines = [line.removeprefix("data: ") for line in stream.iter_lines() if line.startswith("data: ")]
+    events = [TypeAdapter(ResponseStreamEvent).validate_json(line) for line in lines]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert [item.type for item in whole.output] == [item.type for item in events[-1].response.output] == kinds
+
+
+def test_a_response_can_be_json_or_cut_off_but_is_never_stored(client):
+    assert isinstance(client.responses.parse(model="m", input="Hello", text_format=Sky).output_parsed, Sky)
+    cut = client.responses.create(model="m", input="Hello", max_output_tokens=1)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+    with pytest.raises(openai.BadRequestError, match="stores nothing"):
+        client.responses.create(model="m", input="Hello", previous_response_id=cut.id)
+
+
+BROKEN = {"type": "object", "properties": 3}
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -146,13 +235,15 @@ HELLO = [{"role": "user", "content": "Hello"}]
         ({"messages": []}, 400),
         ({"messages": [{"role": "pilot"}]}, 400),
         ({"messages": HELLO, "n": 2}, 400),
+        ({"messages": HELLO, "response_format": {"type": "json_schema"}}, 400),
+        ({"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {"schema": BROKEN}}}, 400),
         ({"messages": HELLO, "tool_choice": "required"}, 400),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, 400),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 400),
         ({"messages": [{"role": "user", "content": "~" * 5000}], "stream": True}, 400),
         ({"messages": [{"role": "user", "content": "a" * 30_000}]}, 413),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_errors_have_openais_shape(url, body, status):
     content = body if isinstance(body, str) else json.dumps(body)

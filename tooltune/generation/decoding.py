@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedModel
 
 from tooltune.generation.batch import Batch, Row
-from tooltune.generation.kv_cache import GrowingLayer, only_full_attention  # noqa: F401
 
 # Places in the cache at the start of a batch: its rows times its longest row.
 _BATCH_TOKENS = 32768

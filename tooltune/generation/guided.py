@@ -3,16 +3,16 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import llguidance
 import llguidance.hf
 import numpy as np
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from tooltune.errors import UsageError
 from tooltune.formats.base import Format
-from tooltune.formats.grammar import Constraint
+from tooltune.formats.grammar import Constraint, Rules
 from tooltune.trace import Tool
 
 # Picks the next token from the logits, given the most likely one.
@@ -25,10 +25,11 @@ class GrammarError(UsageError):
 
 
 class Guide:
-    def __init__(self, tokenizer: Any, fmt: Format, stops: list[int]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, fmt: Format, stops: list[int]) -> None:
         self._tokenizer = llguidance.hf.from_tokenizer(tokenizer, eos_token=stops)
         self._added: dict[str, int] = tokenizer.get_added_vocab()
-        self._fmt, self._stops = fmt, stops
+        self._fmt = fmt
+        self._stops = stops
         self._letter = self._tokenizer.greedy_tokenize("a")
 
     def _token_id(self, text: str) -> int | None:
@@ -36,15 +37,23 @@ class Guide:
         return token if token is not None and self._tokenizer.is_special_token(token) else None
 
     def matcher(self, tools: Sequence[Tool], constraint: Constraint) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(
-            self._tokenizer, self._fmt.grammar(tools, constraint, self._token_id), log_level=0
-        )
+        try:
+            matcher = llguidance.LLMatcher(self._tokenizer, self._grammar(tools, constraint), log_level=0)
+        except ValueError as error:
+            raise GrammarError(f"A schema of the request gives no grammar: {error}") from error
         if matcher.is_error():
-            raise GrammarError(f"The tools' schemas give no grammar: {matcher.get_error()[:300]}")
+            raise GrammarError(f"A schema of the request gives no grammar: {matcher.get_error()[:300]}")
         return matcher
 
+    def _grammar(self, tools: Sequence[Tool], constraint: Constraint) -> str:
+        if constraint.answer is None or constraint.may_call:
+            return self._fmt.grammar(tools, constraint, self._token_id)
+        rules = Rules()  # The whole reply is the JSON value; see `structured`.
+        return rules.lark(rules.value(constraint.answer))
+
     def chooser(self, tools: Sequence[Tool], constraint: Constraint, sample: Chooser | None = None) -> Chooser:
-        matcher, written = self.matcher(tools, constraint), list[int]()
+        matcher = self.matcher(tools, constraint)
+        written: list[int] = []
 
         def choose(logits: torch.Tensor, best: int) -> int:
             token = best

@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from tooltune.errors import RunError, UsageError, first_line
+from tooltune.formats.grammar import Constraint
+from tooltune.generation import structured
 from tooltune.generation.batch import Row
 from tooltune.generation.decoding import RunningRows
 from tooltune.generation.inference import for_inference
@@ -43,6 +45,8 @@ class Ticket:
     emit: Callable[[Event], object]
     stops: tuple[str, ...] = ()
     cancelled: bool = False
+    accepted: bool = False
+    has_chosen_to_answer: bool = False
     said: str = ""
 
 
@@ -102,7 +106,11 @@ class Worker:
                 if row := self._accept(ticket):
                     rows.add(row)
             for row in rows.step():
-                self._report(row, self._open[row])
+                ticket = self._open[row]
+                if structured.wants_json(ticket.request) and structured.may_call(ticket.request):
+                    self._report_choice(row, ticket)
+                else:
+                    self._report(row, ticket)
                 if row.status:
                     del self._open[row]
 
@@ -117,14 +125,45 @@ class Worker:
         if ticket.cancelled:
             return None
         try:
-            row = self._policy.row(ticket.request)
+            row = self._row(ticket)
         except Exception as error:  # One odd request must not end the others.
             ticket.emit(error if isinstance(error, UsageError) else UsageError(first_line(error)))
             return None
-        row.enough = self._policy.reached_stop_text
         self._open[row] = ticket
-        ticket.emit("")
+        if not ticket.accepted:
+            ticket.accepted = True
+            ticket.emit("")
         return row
+
+    def _row(self, ticket: Ticket) -> Row:
+        if structured.wants_json(ticket.request):
+            json_alone = structured.for_json_alone(ticket.request)
+            row = self._policy.row(json_alone)  # Also if it is not needed yet, so that a bad schema is refused now.
+            if ticket.has_chosen_to_answer or not structured.may_call(ticket.request):
+                ticket.request = json_alone
+                return row
+        request = ticket.request
+        leaves_all_free = request.constraint and replace(request.constraint, answer=None) == Constraint()
+        if leaves_all_free and not self.loaded.fmt.has_grammar:
+            request = replace(request, constraint=None)
+        row = self._policy.row(request)
+        row.enough = self._policy.reached_stop_text
+        return row
+
+    def _report_choice(self, row: Row, ticket: Ticket) -> None:
+        """Where the answer must be JSON, calls are passed on, but words only lead to a second request."""
+        if ticket.cancelled:
+            row.status = "ok"
+        if row.status is None:
+            return
+        reply = self._policy.reply(row, ticket.request)
+        if reply.status == "failed":
+            ticket.emit(RunError(row.error))
+        elif reply.status == "ok" and not reply.calls:
+            ticket.has_chosen_to_answer = True
+            self._waiting.put(ticket)
+        else:
+            ticket.emit(_done(replace(reply, content=""), row))
 
     def _report(self, row: Row, ticket: Ticket) -> None:
         """Emits the words that are now certain, and the reply once the row is finished."""
@@ -132,9 +171,14 @@ class Worker:
             ticket.emit(RunError(row.error))
             return
         text = self.loaded.decode(row.new)
-        reply = self._policy.reply(row, ticket.request) if row.status else None
         whole_characters = text.rstrip("\ufffd")  # One of several bytes may be only half written.
-        words = reply.content if reply and reply.calls is not None else self.loaded.fmt.words_so_far(whole_characters)
+        if structured.wants_json(ticket.request):
+            reply = Reply(text, (), status=row.status) if row.status else None
+            words = whole_characters
+        else:
+            reply = self._policy.reply(row, ticket.request) if row.status else None
+            parsed = reply and reply.calls is not None
+            words = reply.content if reply and parsed else self.loaded.fmt.words_so_far(whole_characters)
         if stopped_at := [words.index(stop) for stop in ticket.stops if stop in words]:
             words = words[: min(stopped_at)]
             reply = Reply(text, ())
@@ -146,5 +190,9 @@ class Worker:
             ticket.emit(certain[len(ticket.said) :])
             ticket.said = certain
         if reply:
-            end_token = int(reply.status == "ok")
-            ticket.emit(Done(replace(reply, content=words), len(row.prompt), len(row.new) + end_token))
+            ticket.emit(_done(replace(reply, content=words), row))
+
+
+def _done(reply: Reply, row: Row) -> Done:
+    end_token = int(reply.status == "ok")
+    return Done(reply, len(row.prompt), len(row.new) + end_token)

@@ -1,148 +1,160 @@
-"""OpenAI's chat completion requests and replies."""
+"""What OpenAI's two APIs have in common: errors, the options of a request, and how a reply is written."""
 
-import time
 import uuid
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tooltune.data_prep.ledger import BadRecord, Dropped
-from tooltune.data_prep.literals import check_value
-from tooltune.data_prep.readers.openai import read_openai
-from tooltune.data_prep.reading import attempt
 from tooltune.files import dumps
 from tooltune.formats.base import DECODER
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Request
+from tooltune.generation.request import Request, Sampling
 from tooltune.generation.worker import Done
-from tooltune.trace import Json, Tool
+from tooltune.messages import BadRecord, check_value, request_tools
+from tooltune.trace import Call, Json, Tool, Turn
+
+_DEFAULT_TOKENS = 1024
+# Below this temperature, dividing the logits could overflow, and the result is greedy anyway.
+_COLDEST = 1e-4
+# Some clients split an event stream's lines at these characters too.
+_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.status = status
+        kind = "invalid_request_error"
+        if status == 429:
+            kind = "rate_limit_error"
+        elif status >= 500:
+            kind = "server_error"
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class Body(BaseModel):
-    messages: list[Json] = Field(min_length=1)
+class Writer(ABC):
+    """Writes one reply in an API's shape: whole, or as the events of a stream."""
+
+    def __init__(self, model: str, no_tool_reply: str) -> None:
+        self.model = model
+        self._no_tool_reply = no_tool_reply
+
+    @abstractmethod
+    def whole(self, done: Done) -> Json: ...
+
+    @abstractmethod
+    def opening(self) -> list[str]: ...
+
+    @abstractmethod
+    def words(self, text: str) -> list[str]: ...
+
+    @abstractmethod
+    def closing(self, done: Done) -> list[str]:
+        """Calls come only here, and whole, so that a client never holds half of one."""
+
+    @abstractmethod
+    def failure(self, error: ApiError) -> list[str]: ...
+
+    def content(self, done: Done) -> str:
+        """The reply's words, or the sentence that stands for a reply with neither words nor calls."""
+        silent = done.reply.status == "ok" and not done.reply.calls and not done.reply.content
+        return self._no_tool_reply if silent else done.reply.content
+
+
+class Body(BaseModel, ABC):
+    """Options that would change the reply, and are not implemented, are typed so that they are refused."""
+
     tools: list[Json] | None = None
     tool_choice: Literal["auto", "none", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     stream: bool | None = None
-    stream_options: Json | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
-    stop: str | list[str] | None = None
-    # Options that would change the reply are refused, not ignored.
-    n: Literal[1] | None = None
-    logprobs: Literal[False] | None = None
-    response_format: dict[Literal["type"], Literal["text"]] | None = None
-    functions: None = None
 
-    @property
+    @classmethod
+    def read(cls, raw: bytes) -> Self:
+        try:
+            value = check_value(DECODER.decode(raw.decode()))
+            dumps(value).encode()  # Half a surrogate pair could not be tokenised.
+            return cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = str(first["loc"][0]) if first["loc"] else None
+            raise ApiError(400, f"{param or 'The body'} is invalid or not supported: {first['msg']}.", param) from error
+        except (ValueError, RecursionError, BadRecord) as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}") from error
+
+    @abstractmethod
+    def turns(self) -> tuple[Turn, ...]:
+        """Raises `ApiError` if the conversation cannot be read whole."""
+
+    @abstractmethod
+    def most_tokens(self) -> int | None: ...
+
+    @abstractmethod
+    def answer_schema(self) -> Json | None:
+        """The JSON Schema that an answer must satisfy, or None for free words."""
+
+    @abstractmethod
+    def writer(self, model: str, no_tool_reply: str) -> Writer: ...
+
     def stops(self) -> tuple[str, ...]:
-        return tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        return ()
 
-
-def read_body(raw: bytes) -> Body:
-    try:
-        value = check_value(DECODER.decode(raw.decode()))
-        dumps(value).encode()
-        return Body.model_validate(value)
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = str(first["loc"][0]) if first["loc"] else None
-        raise ApiError(400, f"{param or 'The body'} is invalid or not supported: {first['msg']}.", param) from error
-    except (ValueError, RecursionError, BadRecord) as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from error
-
-
-def to_request(body: Body, no_tool_reply: str) -> Request:
-    trace = attempt(read_openai, {"messages": body.messages, "tools": body.tools}, set())
-    if isinstance(trace, Dropped):
-        raise ApiError(
-            400, f"{trace.reason}: {trace.detail}", "tools" if trace.reason == "invalid_tools" else "messages"
+    def to_request(self, no_tool_reply: str) -> Request:
+        try:
+            tools = request_tools(self.tools)
+        except BadRecord as bad:
+            raise refusal(bad, "tools") from bad
+        # Our own sentence goes back to the model as the empty reply that it stood for.
+        turns = tuple(
+            replace(turn, content="") if (turn.role, turn.content) == ("assistant", no_tool_reply) else turn
+            for turn in self.turns()
         )
-    # Our own sentence goes back to the model as the empty reply that it stood for.
-    turns = [
-        replace(turn, content="") if (turn.role, turn.content) == ("assistant", no_tool_reply) else turn
-        for turn in trace.turns
-    ]
-    return Request(trace.tools, tuple(turns), _constraint(body, trace.tools))
+        return Request(tools, turns, self._constraint(tools), sampling=self._sampling())
 
+    def _constraint(self, tools: tuple[Tool, ...]) -> Constraint:
+        try:
+            constraint = Constraint.for_choice(self.tool_choice, tools, self.parallel_tool_calls is not False)
+        except ValueError as error:
+            raise ApiError(400, str(error), "tool_choice") from error
+        return replace(constraint, answer=self.answer_schema())
 
-def _constraint(body: Body, tools: tuple[Tool, ...]) -> Constraint:
-    try:
-        return Constraint.for_choice(body.tool_choice, tools, body.parallel_tool_calls is not False)
-    except ValueError as error:
-        raise ApiError(400, str(error), "tool_choice") from error
-
-
-@dataclass
-class Completion:
-    """Builds one reply, whole or as chunks."""
-
-    model: str
-    no_tool_reply: str
-    id: str = field(default_factory=lambda: f"chatcmpl-{uuid.uuid4().hex}")
-    created: int = field(default_factory=lambda: int(time.time()))
-
-    def _envelope(self, kind: str, **rest: Any) -> Json:
-        return {"id": self.id, "object": kind, "created": self.created, "model": self.model, **rest}
-
-    def message(self, done: Done) -> Json:
-        reply = done.reply
-        calls = [
-            {
-                "id": f"call_{uuid.uuid4().hex[:24]}",
-                "type": "function",
-                "function": {"name": call.name, "arguments": dumps(call.arguments)},
-            }
-            for call in (reply.calls or () if reply.status == "ok" else ())
-        ]
-        silent = self.no_tool_reply if reply.status == "ok" else ""
-        message: Json = {"role": "assistant", "content": reply.content or (None if calls else silent)}
-        return (
-            message
-            | ({"reasoning_content": reply.thought} if reply.thought else {})
-            | ({"tool_calls": calls} if calls else {})
+    def _sampling(self) -> Sampling:
+        return Sampling(
+            max_new_tokens=self.most_tokens() or _DEFAULT_TOKENS,
+            temperature=self.temperature if self.temperature and self.temperature > _COLDEST else 0.0,
+            top_p=1.0 if self.top_p is None else self.top_p,
+            seed=self.seed,
         )
 
-    def whole(self, done: Done) -> Json:
-        choice = {"index": 0, "message": self.message(done), "finish_reason": _finish_reason(done), "logprobs": None}
-        return self._envelope("chat.completion", choices=[choice], usage=_usage(done))
 
-    def chunk(self, delta: Json, finish_reason: str | None = None) -> Json:
-        return self._envelope(
-            "chat.completion.chunk", choices=[{"index": 0, "delta": delta, "finish_reason": finish_reason}]
-        )
-
-    def last_chunks(self, done: Done, with_usage: bool) -> list[Json]:
-        """Calls are sent whole, so that a client never holds half of one."""
-        message = self.message(done)
-        deltas = [{"reasoning_content": done.reply.thought}] if done.reply.thought else []
-        deltas += [{"content": message["content"]}] if message["content"] and not done.reply.content else []
-        chunks = [self.chunk(delta) for delta in deltas]
-        chunks += [
-            self.chunk({"tool_calls": [{"index": n, **call}]}) for n, call in enumerate(message.get("tool_calls", ()))
-        ]
-        chunks.append(self.chunk({}, _finish_reason(done)))
-        return chunks + [self._envelope("chat.completion.chunk", choices=[], usage=_usage(done))] * with_usage
+def refusal(bad: BadRecord, param: str) -> ApiError:
+    return ApiError(400, f"{bad.dropped.reason}: {bad.dropped.detail}", param)
 
 
-def _finish_reason(done: Done) -> str:
-    return "length" if done.reply.status == "cut_off" else "tool_calls" if done.reply.calls else "stop"
+def schema_of(kind: str, schema: object, param: str) -> Json | None:
+    """The schema that an answer format of this type asks for."""
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return {"type": "object"}
+    if not isinstance(schema, dict):
+        raise ApiError(400, f"{param} has the type json_schema, but no schema.", param)
+    return schema
 
 
-def _usage(done: Done) -> Json:
-    return {
-        "prompt_tokens": done.prompt_tokens,
-        "completion_tokens": done.new_tokens,
-        "total_tokens": done.prompt_tokens + done.new_tokens,
-    }
+def whole_calls(done: Done) -> tuple[Call, ...]:
+    """A reply that was cut off may hold half a call, so it gives none."""
+    return done.reply.calls or () if done.reply.status == "ok" else ()
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex[:24]}"
+
+
+def data_line(payload: Json) -> str:
+    return f"data: {dumps(payload).translate(_LINE_BREAKS)}\n\n"

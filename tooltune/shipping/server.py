@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -13,14 +13,11 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from tooltune.errors import UsageError
-from tooltune.files import dumps
-from tooltune.generation.request import Sampling
 from tooltune.generation.worker import Done, Event, Ticket, Worker
-from tooltune.shipping.protocol import ApiError, Body, Completion, read_body, to_request
+from tooltune.shipping.chat_completions import ChatBody
+from tooltune.shipping.protocol import ApiError, Body, Writer
+from tooltune.shipping.responses import ResponsesBody
 from tooltune.trace import NO_TOOL_FITS, Json
-
-# Below this temperature, dividing the logits could overflow, and the result is greedy anyway.
-_COLDEST = 1e-4
 
 
 @dataclass(frozen=True)
@@ -37,17 +34,9 @@ class _Exchange:
 
     def __init__(self, body: Body, settings: Settings, in_hand: set["_Exchange"]) -> None:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._loop, self._in_hand = asyncio.get_running_loop(), in_hand
-        request = replace(
-            to_request(body, settings.no_tool_reply),
-            sampling=Sampling(
-                body.max_completion_tokens or body.max_tokens or 1024,
-                body.temperature if (body.temperature or 0) > _COLDEST else 0,
-                1.0 if body.top_p is None else body.top_p,
-                body.seed,
-            ),
-        )  # type: ignore[arg-type]
-        self.ticket = Ticket(request, self._emit, body.stops)
+        self._loop = asyncio.get_running_loop()
+        self._in_hand = in_hand
+        self.ticket = Ticket(body.to_request(settings.no_tool_reply), self._emit, body.stops())
         in_hand.add(self)
 
     def _emit(self, event: Event) -> None:
@@ -87,20 +76,14 @@ class _Stream(StreamingResponse):
             self._close()
 
 
-async def _chunks(exchange: _Exchange, completion: Completion, with_usage: bool) -> AsyncIterator[str]:
-    def line(payload: Json) -> str:
-        # Some clients split lines at these characters too.
-        return "data: " + dumps(payload).translate({c: f"\\u{c:04x}" for c in (0x85, 0x2028, 0x2029)}) + "\n\n"
-
-    yield line(completion.chunk({"role": "assistant", "content": ""}))
+async def _events(exchange: _Exchange, writer: Writer) -> AsyncIterator[str]:
+    yield "".join(writer.opening())
     try:
         while isinstance(event := await exchange.next(), str):
-            yield line(completion.chunk({"content": event}))
-        for chunk in completion.last_chunks(event, with_usage):
-            yield line(chunk)
+            yield "".join(writer.words(event))
+        yield "".join(writer.closing(event))
     except ApiError as error:
-        yield line(error.body)
-    yield "data: [DONE]\n\n"
+        yield "".join(writer.failure(error))
 
 
 async def _read(request: Request, limit: int) -> bytes:
@@ -132,15 +115,15 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
     async def models() -> Json:
         return {"object": "list", "data": [model]}
 
-    @app.post("/v1/chat/completions")
-    async def complete(request: Request) -> Response:
-        body = read_body(await _read(request, settings.max_request_bytes))
+    async def answer(request: Request, kind: type[Body]) -> Response:
+        body = kind.read(await _read(request, settings.max_request_bytes))
         if len(in_hand) >= settings.max_queue:
             raise ApiError(429, "The queue is full. Try again shortly.", code="queue_full")
-        exchange, completion = _Exchange(body, settings, in_hand), Completion(settings.name, settings.no_tool_reply)
+        writer = body.writer(settings.name, settings.no_tool_reply)
+        exchange = _Exchange(body, settings, in_hand)
         try:
             worker.submit(exchange.ticket)
-            event = await exchange.next(request)
+            event = await exchange.next(request)  # A refusal comes first, so a stream still gets its status code.
             while not body.stream and isinstance(event, str):
                 event = await exchange.next(request)
         except BaseException:
@@ -148,9 +131,15 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
             raise
         if isinstance(event, Done):
             exchange.close()
-            return JSONResponse(completion.whole(event))
-        return _Stream(
-            _chunks(exchange, completion, bool((body.stream_options or {}).get("include_usage"))), exchange.close
-        )
+            return JSONResponse(writer.whole(event))
+        return _Stream(_events(exchange, writer), exchange.close)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(request: Request) -> Response:
+        return await answer(request, ChatBody)
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        return await answer(request, ResponsesBody)
 
     return app
