@@ -3,14 +3,14 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tooltune.config import Filters
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.files import dumps
 from tooltune.messages.faults import Dropped
 from tooltune.similarity import OverlapIndex, words
-from tooltune.trace import Call, Trace
+from tooltune.trace import Call, Trace, Turn
 
 # The share of word pairs in common from which two queries count as the same.
 NEAR_DUPLICATE = 0.6
@@ -30,16 +30,23 @@ def _identity(call: Call) -> str:
     return json.dumps(call.to_json(), sort_keys=True)
 
 
-def _repeats(trace: Trace, index: int) -> bool:
-    """Whether the step makes a call that was already made since the user last spoke."""
-    start = max((place for place in range(index) if trace.turns[place].role == "user"), default=0)
-    earlier = {_identity(call) for turn in trace.turns[start:index] for call in turn.calls}
-    return any(_identity(call) in earlier for call in trace.turns[index].calls)
+def _repeating(trace: Trace) -> Iterator[int]:
+    """The steps that make a call which was already made since the user last spoke."""
+    earlier: set[str] = set()
+    for index, turn in enumerate(trace.turns):
+        if turn.role == "user":
+            earlier.clear()
+        made = set(map(_identity, turn.calls))
+        if made & earlier:
+            yield index
+        earlier |= made
 
 
-def _failed(trace: Trace, index: int) -> bool:
-    results = trace.turns[index + 1 : index + 1 + len(trace.turns[index].calls)]
-    return any(turn.role == "tool" and (turn.failed or _ERROR.match(turn.content)) for turn in results)
+def _failing(trace: Trace) -> Iterator[int]:
+    for index, turn in enumerate(trace.turns):
+        results = trace.turns[index + 1 : index + 1 + len(turn.calls)]
+        if any(result.role == "tool" and (result.failed or _ERROR.match(result.content)) for result in results):
+            yield index
 
 
 def numbers_in(value: object) -> list[float]:
@@ -51,16 +58,21 @@ def numbers_in(value: object) -> list[float]:
     return [value] if isinstance(value, int | float) and not isinstance(value, bool) else []
 
 
-def _ungrounded(trace: Trace, index: int) -> bool:
-    if not (used := numbers_in([call.arguments for call in trace.turns[index].calls])):
-        return False
-    text = " ".join([turn.content for turn in trace.turns[:index]] + [dumps(tool.to_json()) for tool in trace.tools])
+def _ungrounded(trace: Trace) -> Iterator[int]:
+    """The steps that use a number which is in no schema and no earlier turn."""
+    seen = _numbers_said(dumps([tool.to_json() for tool in trace.tools]))
+    for index, turn in enumerate(trace.turns):
+        if any(abs(number) not in seen for number in numbers_in([call.arguments for call in turn.calls])):
+            yield index
+        seen |= _numbers_said(turn.content)
+
+
+def _numbers_said(text: str) -> set[float]:
     found = _NUMBER.findall(f"{text} {_THOUSANDS.sub('', text)}")
-    seen: set[float] = {float(number) for number in found}
+    said: set[float] = {float(number) for number in found}
     # A long integer is not equal to its float.
-    seen |= {int(number) for number in found if number.isdigit() and len(number) < 99}
-    seen |= {number for number, word in enumerate(_SMALL) if re.search(rf"\b{word}\b", text, re.I)}
-    return any(abs(number) not in seen for number in used)
+    said |= {int(number) for number in found if number.isdigit() and len(number) < 99}
+    return said | {_SMALL.index(word) for word in set(words(text)) if word in _SMALL}
 
 
 def _word_count(text: str) -> int:
@@ -73,8 +85,8 @@ class Sieve:
 
     def __init__(self, options: Filters, benchmark_queries: Sequence[str] = ()) -> None:
         tests = {
-            "repeated_call": (options.repeated_calls, _repeats),
-            "error_result": (options.error_results, _failed),
+            "repeated_call": (options.repeated_calls, _repeating),
+            "error_result": (options.error_results, _failing),
             "ungrounded_number": (options.ungrounded_numbers, _ungrounded),
         }
         self._tests = {reason: test for reason, (wanted, test) in tests.items() if wanted}
@@ -82,10 +94,14 @@ class Sieve:
         self._queries = benchmark_queries
         self._index = OverlapIndex(benchmark_queries, 2)
 
+    def is_telling(self, turn: Turn, trace: Trace) -> bool:
+        """Whether the user's turn is long enough for a match to be no accident."""
+        return _word_count(turn.content) >= MIN_WORDS
+
     def overlap(self, trace: Trace) -> str | None:
         """The benchmark query that one of the user's turns repeats."""
         for turn in trace.turns if self._queries else ():
-            if turn.role == "user" and _word_count(turn.content) >= MIN_WORDS:
+            if turn.role == "user" and self.is_telling(turn, trace):
                 for index, score in self._index.nearest(turn.content, 1):
                     if score >= NEAR_DUPLICATE:
                         return self._queries[index]
@@ -95,9 +111,8 @@ class Sieve:
         if (query := self.overlap(draft.trace)) is not None:
             ledger.refuse_all(draft, Dropped("bfcl_overlap", f"close to {query!r:.100}"))
         for reason, test in self._tests.items():
-            for index in draft.trace.targets:
-                if test(draft.trace, index):
-                    ledger.refuse(draft, index, Dropped(reason))
+            failing = (index for index in test(draft.trace) if draft.trace.turns[index].is_target)
+            ledger.refuse(draft, dict.fromkeys(failing, Dropped(reason)))
         if self._seen is not None and draft.trace.targets:
             text = repr((draft.trace.tools, draft.trimmed().turns))
             key = hashlib.sha1(text.encode(), usedforsecurity=False).digest()

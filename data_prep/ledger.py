@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
@@ -22,6 +23,8 @@ BY_CHOICE = {
     "over_limit",
     "down_weighted",
 }
+# Sampling leaves these out, and there is nothing to see in them.
+_NOT_WRITTEN = {"over_limit", "down_weighted"}
 _UNREAD_CALL = {
     *("no_tool_list", "invalid_tools", "tool_not_defined", "invalid_call", "unreadable_arguments"),
     *("unknown_notation", "missing_result", "result_without_call", "unknown_key", "unknown_part"),
@@ -45,6 +48,7 @@ class Record:
     repairs: set[str] = field(default_factory=set)
     open_steps: int = 0
     kept: bool = False
+    in_rejects: bool = False
 
 
 @dataclass
@@ -111,23 +115,25 @@ class Ledger:
         else:
             self.drop(record, why)
 
-    def refuse(self, draft: Draft, turn: int, why: Dropped) -> None:
-        """Makes one step of a draft history."""
+    def refuse(self, draft: Draft, reasons: Mapping[int, Dropped]) -> None:
+        """Turns these steps of a draft, given by their places, into history."""
+        if not reasons:
+            return
         turns = list(draft.trace.turns)
-        if record := draft.records.pop(turn, None):
-            if why.reason not in BY_CHOICE and (turns[turn].calls or why.reason == "call_as_text"):
-                self.call_steps_dropped += 1
-            if record.raw is None and self._rejects and why.reason != "over_limit":
-                record.raw = replace(draft.trace, turns=tuple(turns[: turn + 1])).to_json()
-            self.drop_step(record, why)
-        else:
-            self.steps_dropped[f"{why.reason}_in_added_trace"] += 1
-        turns[turn] = replace(turns[turn], weight=0)
+        for index, why in reasons.items():
+            if record := draft.records.pop(index, None):
+                if why.reason not in BY_CHOICE and (turns[index].calls or why.reason == "call_as_text"):
+                    self.call_steps_dropped += 1
+                if record.raw is None and self._rejects and why.reason not in _NOT_WRITTEN:
+                    record.raw = replace(draft.trace, turns=tuple(turns[: index + 1])).to_json()
+                self.drop_step(record, why)
+            else:
+                self.steps_dropped[f"{why.reason}_in_added_trace"] += 1
+            turns[index] = replace(turns[index], weight=0)
         draft.trace = replace(draft.trace, turns=tuple(turns))
 
     def refuse_all(self, draft: Draft, why: Dropped) -> None:
-        for turn in draft.trace.targets:
-            self.refuse(draft, turn, why)
+        self.refuse(draft, dict.fromkeys(draft.trace.targets, why))
 
     def keep(self, draft: Draft) -> Trace:
         """Counts the draft as kept, and gives its trace."""
@@ -154,10 +160,13 @@ class Ledger:
             mend = MENDS.get(why.reason, "Mend that record, or turn strict off to drop it.")
             raise UsageError(f"{why.reason} in {where}. {mend}")
         self.examples.setdefault(why.reason, where.encode(errors="replace").decode())
-        if self._rejects and why.reason not in ("over_limit", "down_weighted"):
+        if self._rejects and why.reason not in _NOT_WRITTEN:
             row = {"file": record.file, "position": record.position, "reason": why.reason, "detail": why.detail}
+            # A long trace may lose hundreds of steps, and its record is not written again for each.
+            shown = None if record.in_rejects and scope == "step" else record.raw
+            record.in_rejects = True
             # ASCII, because a rejected record may hold bytes that are not text.
-            self._rejects.write(json.dumps(row | {"scope": scope, "record": record.raw}, default=str) + "\n")
+            self._rejects.write(json.dumps(row | {"scope": scope, "record": shown}, default=str) + "\n")
 
     def require_some(self) -> None:
         """Raises if nothing was kept, with the commonest reason."""

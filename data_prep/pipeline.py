@@ -4,7 +4,7 @@ import heapq
 import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from random import Random
 from typing import Any
 
@@ -12,6 +12,7 @@ from tooltune.config import Augment, DataConfig
 from tooltune.data_prep.audit import left_out_lines
 from tooltune.data_prep.augment import augment
 from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.first_edition import FirstScrubber, FirstSieve
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.repair import repair
@@ -20,16 +21,31 @@ from tooltune.data_prep.sources import Source, resolve
 from tooltune.data_prep.split import split
 from tooltune.data_prep.tool_lists import load_tools
 from tooltune.messages.faults import Dropped
+from tooltune.progress import shown
 from tooltune.trace import Json, Trace
 
 log = logging.getLogger(__name__)
 
 
 def prepare(
-    sources: Sequence[Source], options: DataConfig, ledger: Ledger, seed: int = 0, avoid: Sequence[str] = ()
+    sources: Sequence[Source],
+    options: DataConfig,
+    ledger: Ledger,
+    seed: int = 0,
+    avoid: Sequence[str] = (),
+    first_edition: bool = False,
 ) -> tuple[Iterable[Draft], list[Draft]]:
-    """The training drafts and the validation drafts. It streams unless an option needs all the data."""
-    drafts: Iterable[Draft] = _mixed(sources, options, ledger, seed, avoid)
+    """The training drafts and the validation drafts. It streams unless an option needs all the data.
+
+    `avoid` are the benchmark's queries. `first_edition` is for resuming a run of the first release.
+    """
+    cleaner = _Cleaner(
+        SourceReader(ledger, options.keep_retries, load_tools(options.tools)),
+        (FirstScrubber if first_edition else Scrubber)(options.redact),
+        (FirstSieve if first_edition else Sieve)(options.filters, avoid),
+        ledger,
+    )
+    drafts: Iterable[Draft] = _mixed(sources, cleaner, ledger, seed)
     held: list[Draft] = []
     if options.limit:
         drafts = _sample(drafts, options.limit, Random(seed), ledger)
@@ -44,37 +60,43 @@ def prepare(
     return drafts, held
 
 
-def _mixed(
-    sources: Sequence[Source], options: DataConfig, ledger: Ledger, seed: int, avoid: Sequence[str]
-) -> Iterator[Draft]:
-    reader = SourceReader(ledger, options.keep_retries, load_tools(options.tools))
-    sieve = Sieve(options.filters, avoid)
-    scrubber = Scrubber(options.redact)
+@dataclass(frozen=True)
+class _Cleaner:
+    reader: SourceReader
+    scrubber: Scrubber
+    sieve: Sieve
+    ledger: Ledger
+
+    def drafts(self, source: Source) -> Iterator[Draft]:
+        """The source's drafts that have a step left to train on."""
+        for draft in shown(self.reader.read(source), "Reading", "traces"):
+            self.scrubber.scrub(draft)
+            repair(draft, self.ledger)
+            self.sieve.apply(draft, self.ledger)
+            if draft.trace.targets:
+                for record in draft.records.values():
+                    record.raw = None  # Callers may hold every draft, and the trace says the same.
+                yield draft
+
+
+def _mixed(sources: Sequence[Source], cleaner: _Cleaner, ledger: Ledger, seed: int) -> Iterator[Draft]:
+    """Each source's drafts, as often as its weight asks."""
     for number, source in enumerate(sources):
         rng = Random(f"{seed}:{number}")
-        drafts: Iterable[Draft] = _cleaned(reader.read(source), sieve, scrubber, ledger)
-        for draft in _sample(drafts, source.limit, rng, ledger) if source.limit else drafts:
-            copies = int(source.weight) + (rng.random() < source.weight % 1)
-            if not copies:
+        drafts: Iterable[Draft] = cleaner.drafts(source)
+        if source.limit:
+            drafts = _sample(drafts, source.limit, rng, ledger)
+        for draft in drafts:
+            uses = int(source.weight)
+            if rng.random() < source.weight % 1:
+                uses += 1
+            if not uses:
                 ledger.refuse_all(draft, Dropped("down_weighted"))
                 continue
             draft.source = number
-            extra = [
-                Draft(replace(draft.trace, id=f"{draft.trace.id}+{copy}"), {}, number) for copy in range(1, copies)
-            ]
-            ledger.added.update(["weighted_copy"] * len(extra))
-            yield from (draft, *extra)
-
-
-def _cleaned(drafts: Iterable[Draft], sieve: Sieve, scrubber: Scrubber, ledger: Ledger) -> Iterator[Draft]:
-    for draft in drafts:
-        scrubber.scrub(draft)
-        repair(draft, ledger)
-        sieve.apply(draft, ledger)
-        if draft.trace.targets:
-            for record in draft.records.values():
-                record.raw = None  # Callers may hold every draft, and the trace says the same.
-            yield draft
+            copies = [Draft(replace(draft.trace, id=f"{draft.trace.id}+{n}"), {}, number) for n in range(1, uses)]
+            ledger.added.update(["weighted_copy"] * len(copies))
+            yield from (draft, *copies)
 
 
 def _sample(drafts: Iterable[Draft], limit: int, rng: Random, ledger: Ledger) -> list[Draft]:

@@ -13,18 +13,22 @@ from tooltune.trace import Call, Tool, Turn
 
 def repair(draft: Draft, ledger: Ledger) -> None:
     """A step that fails stays as history, and is no longer a target."""
+    tools = {tool.name: tool for tool in draft.trace.tools}
+    turns = list(draft.trace.turns)
+    refused = {}
     for index in draft.trace.targets:
-        tools = {tool.name: tool for tool in draft.trace.tools}
+        # A copy, since a step that fails must widen no tool.
+        widened = dict(tools)
         repairs: set[str] = set()
         try:
-            turn = repaired_turn(draft.trace.turns[index], tools, repairs)
+            turns[index] = repaired_turn(turns[index], widened, repairs)
         except BadRecord as bad:
-            ledger.refuse(draft, index, bad.dropped)
+            refused[index] = bad.dropped
             continue
-        if repairs:
-            turns = (*draft.trace.turns[:index], turn, *draft.trace.turns[index + 1 :])
-            draft.trace = replace(draft.trace, tools=tuple(tools.values()), turns=turns)
-            draft.records[index].repairs |= repairs
+        tools = widened
+        draft.records[index].repairs |= repairs
+    draft.trace = replace(draft.trace, tools=tuple(tools.values()), turns=tuple(turns))
+    ledger.refuse(draft, refused)
 
 
 def repaired_turn(turn: Turn, tools: dict[str, Tool], repairs: set[str]) -> Turn:

@@ -11,30 +11,43 @@ from tooltune.data_prep import credentials
 from tooltune.data_prep.ledger import Draft
 from tooltune.data_prep.repair import repaired_turn
 from tooltune.messages.faults import BadRecord
-from tooltune.trace import Call, Tool, Trace
+from tooltune.trace import Call, Json, Tool, Trace
 
 log = logging.getLogger(__name__)
 
 REDACTED = "REDACTED_KEY"
 
+_SAMPLE_KEYWORDS = ("examples", "example", "example_value", "default", "const", "enum")
 _HALF_PAIR = re.compile("[\ud800-\udfff]")
 
 
 class Scrubber:
-    def __init__(self, redact: bool) -> None:
-        self._redact = redact
+    def __init__(self, redacts: bool) -> None:
+        self._redacts = redacts
         # For each redacted trace, the different traces that became it.
         self._originals: dict[bytes, dict[bytes, int]] = {}
 
     def scrub(self, draft: Draft) -> None:
         strings: list[str] = []
-        named: list[Any] = []
-        _collect(_texts_of(draft.trace), strings, named)
+        objects: list[Json] = []
+        _collect(_texts_of(draft.trace), strings, objects)
         text = "\n".join(strings)
         if not text.isascii() and _HALF_PAIR.search(text):
             draft.trace = _rewritten(draft.trace, _whole_characters)
             draft.note("broken_character_replaced")
-        if self._redact and (keys := credentials.in_text(text) | _named_keys(named)):
+        if self._redacts:
+            names = set(filter(self.is_credential_name, set().union(*objects)))
+            named = [each[name] for each in objects for name in names & each.keys()] if names else []
+            self.redact(draft, text, named)
+
+    def is_credential_name(self, name: str) -> bool:
+        return credentials.is_credential_name(name)
+
+    def redact(self, draft: Draft, text: str, named: list[object]) -> None:
+        """`text` is all the trace's text, and `named` the values that stand under a name such as `api_key`."""
+        keys = credentials.in_text(text)
+        keys.update(filter(credentials.looks_random, strings_in(named, _SAMPLE_KEYWORDS)))
+        if keys:
             self._replace(draft, sorted(keys, key=lambda key: (text.find(key), key)))
 
     def _replace(self, draft: Draft, keys: list[str]) -> None:
@@ -43,7 +56,7 @@ class Scrubber:
         first = self._first_number(trace, keys)
         sound = _sound_steps(trace)
         for substitute in (_placeholder, credentials.stand_in):
-            redacted = _without(trace, {key: substitute(key, first + place) for place, key in enumerate(keys)})
+            redacted = without(trace, {key: substitute(key, first + place) for place, key in enumerate(keys)})
             if _sound_steps(redacted) >= sound:
                 if redacted != trace:
                     draft.trace = redacted
@@ -54,7 +67,7 @@ class Scrubber:
 
     def _first_number(self, trace: Trace, keys: list[str]) -> int:
         """Traces that differ only in their keys get different numbers, so that they do not become duplicates."""
-        blanked = _without(trace, dict.fromkeys(keys, REDACTED))
+        blanked = without(trace, dict.fromkeys(keys, REDACTED))
         alike = self._originals.setdefault(_hash((blanked.tools, blanked.turns)), {})
         return 1 + len(keys) * alike.setdefault(_hash((trace.tools, trace.turns)), len(alike))
 
@@ -84,34 +97,33 @@ def _texts_of(trace: Trace) -> list[Any]:
     return [trace.id, tools, calls, [(turn.content, turn.thought) for turn in trace.turns]]
 
 
-def _collect(values: Iterable[Any], strings: list[str], named: list[Any]) -> None:
-    """Gathers every string, and the values that stand under a name such as `api_key`."""
+def _collect(values: Iterable[Any], strings: list[str], objects: list[Json]) -> None:
+    """Gathers every string, keys too, and every object."""
     for value in values:
         if type(value) is str:
             strings.append(value)
         elif type(value) is dict:
             strings += value
-            named += [value[name] for name in filter(credentials.is_credential_name, value)]
-            _collect(value.values(), strings, named)
+            objects.append(value)
+            _collect(value.values(), strings, objects)
         elif type(value) in (list, tuple):
-            _collect(value, strings, named)
+            _collect(value, strings, objects)
 
 
-def _named_keys(named: list[Any]) -> set[str]:
-    """Under a credential's name stands its value, or a schema with examples of it."""
+def strings_in(named: list[object], keywords: tuple[str, ...]) -> list[str]:
+    """Under a credential's name stands its value, or a schema that has samples of it under these keywords."""
+    values = [[each.get(keyword) for keyword in keywords] if type(each) is dict else each for each in named]
     strings: list[str] = []
-    for value in named:
-        if type(value) is dict:
-            value = [value.get(key) for key in ("examples", "example", "example_value", "default", "const", "enum")]
-        _collect([value], strings, [])
-    return set(filter(credentials.looks_random, strings))
+    _collect(values, strings, [])
+    return strings
 
 
 def _whole_characters(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def _without(trace: Trace, substitutes: dict[str, str]) -> Trace:
+def without(trace: Trace, substitutes: dict[str, str]) -> Trace:
+    """The trace with each key replaced by its substitute, wherever it stands."""
     pattern = re.compile("|".join(map(re.escape, sorted(substitutes, key=len, reverse=True))))
     return _rewritten(trace, lambda text: pattern.sub(lambda match: substitutes[match[0]], text))
 

@@ -6,17 +6,11 @@ from tooltune.config import Augment, DataConfig, Filters, TargetConfig
 from tooltune.data_prep import converting
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
+from tooltune.errors import UsageError
 from tooltune.files import write_json, write_jsonl
-from tooltune.formats import ArrayFormat, Frame
+from tooltune.formats.rows import row_writer
 from tooltune.reporting import data_tables, tables
 from tooltune.scoring import bfcl
-from tooltune.trace import Json, Trace
-
-# Rows are written for no tokenizer in particular, so the control tokens of the common templates are escaped.
-_COMMON_CONTROL = (
-    "<|im_start|> <|im_end|> <|endoftext|> <|begin_of_text|> <|end_of_text|> <|start_header_id|> <|end_header_id|> "
-    "<|eot_id|> <start_of_turn> <end_of_turn> <bos> <eos> [INST] [/INST]"
-)
 
 
 def _options(arguments: argparse.Namespace) -> DataConfig:
@@ -48,13 +42,16 @@ def _options(arguments: argparse.Namespace) -> DataConfig:
 
 
 def _row_writer(arguments: argparse.Namespace) -> converting.RowWriter:
-    target = TargetConfig(arguments.target or "json", arguments.trigger)
-    fmt = ArrayFormat(Frame(control=_COMMON_CONTROL.split()), target.trigger if target.name == "hybrid" else "")
+    if arguments.target is None:
+        if arguments.model:
+            raise UsageError("Traces are the same for every model. Add --target, or take --model away.")
+        return lambda trace: [trace.to_json()]
+    target = TargetConfig(arguments.target, arguments.trigger)
+    if arguments.model is None:
+        return row_writer(target.name, target.trigger)
+    from tooltune.training.model_rows import row_writer_for
 
-    def write(trace: Trace) -> list[Json]:
-        return fmt.rows(trace) if arguments.target else [trace.to_json()]
-
-    return write
+    return row_writer_for(arguments.model, target)
 
 
 def convert(arguments: argparse.Namespace) -> None:

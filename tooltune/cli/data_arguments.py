@@ -6,6 +6,8 @@ from typing import Any
 
 from tooltune.cli.arguments import add_command, count
 
+_TARGETS = ["json", "hybrid", "hermes", "native"]
+
 
 def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
@@ -36,7 +38,8 @@ def add_data_commands(commands: Any) -> None:
     command = add_command(commands, "convert", "data:convert", "write checked traces, or training rows")
     add = command.add_argument
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl")
-    add("--target", choices=["json", "hybrid"], help="write prompt and completion rows in this format")
+    add("--target", choices=_TARGETS, help="write prompt and completion rows in this format")
+    add("--model", help="with --target: keep only what this model's chat template can render")
     add("--rejects", type=Path, metavar="FILE", help="where dropped records go (default: OUT.rejects.jsonl)")
     add("--validation", type=float, default=0.0, metavar="SHARE", help="hold this share out in OUT.validation.jsonl")
     add("--hold-out-tools", action="store_true", help="validate on tools that training never sees")
@@ -44,7 +47,7 @@ def add_data_commands(commands: Any) -> None:
 
     command = add_command(commands, "inspect", "data:inspect", "audit the data, and show examples with their labels")
     command.add_argument("--show", type=int, default=0, metavar="N", help="print N examples")
-    command.add_argument("--target", choices=["json", "hybrid", "native"], default="json")
+    command.add_argument("--target", choices=_TARGETS, default="json")
     command.add_argument("--model", help="whose tokenizer counts the tokens (default: SmolLM2-135M-Instruct)")
     _add_reading(command)
 

@@ -7,7 +7,7 @@ from tooltune.messages.calls import LoggedCall
 from tooltune.messages.chat import Message
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.parts import Content, Result
-from tooltune.trace import Turn
+from tooltune.trace import Role, Turn
 
 
 def to_turns(messages: Sequence[Message], repairs: set[str], join_whole_messages: bool = True) -> tuple[Turn, ...]:
@@ -15,21 +15,21 @@ def to_turns(messages: Sequence[Message], repairs: set[str], join_whole_messages
     runs = [list(run) for _, run in groupby(_results_apart(messages), key=lambda message: message.role)]
     turns: list[Turn] = []
     calls: list[LoggedCall] = []
-    earlier_ids: list[str | None] = []
+    earlier_ids: set[str | None] = set()
     for number, run in enumerate(runs):
         role = run[0].role
         if role == "assistant":
             following = runs[number + 1] if number + 1 < len(runs) else []
             for message in _joined(run, len(_results_in(following)), join_whole_messages, repairs):
-                earlier_ids += [logged.id for logged in calls]
+                earlier_ids.update(logged.id for logged in calls)
                 calls = message.content.calls
                 turns.append(assistant_turn(message))
         elif role == "tool":
             results = _in_call_order(_results_in(run), calls, earlier_ids)
             turns += [Turn("tool", result.text, failed=result.failed) for result in results]
         else:
-            speaker = "system" if role == "system" else "user"
-            turns += [Turn(speaker, "\n".join(message.content.words)) for message in run]  # type: ignore[arg-type]
+            speaker: Role = "system" if role == "system" else "user"
+            turns += [Turn(speaker, "\n".join(message.content.words)) for message in run]
     return tuple(turns)
 
 
@@ -85,7 +85,7 @@ def _join(first: Message, second: Message) -> Message:
     return Message("assistant", content, min(first.weight, second.weight), second.piece)
 
 
-def _in_call_order(results: list[Result], calls: list[LoggedCall], earlier_ids: list[str | None]) -> list[Result]:
+def _in_call_order(results: list[Result], calls: list[LoggedCall], earlier_ids: set[str | None]) -> list[Result]:
     """A trace pairs results with calls by order alone. A log pairs them by id, else by name, else by order."""
     ids = [logged.id for logged in calls]
     for result in results:

@@ -14,7 +14,8 @@ from tooltune.messages.faults import Dropped
 from tooltune.scoring import bfcl
 from tooltune.similarity import words
 from tooltune.trace import Json, Trace
-from tooltune.training.examples import Encoded, Step, group_of, join_steps, tokenise
+from tooltune.training.examples import Encoded, Step, group_of, join_steps
+from tooltune.training.tokenising import tokenise
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -84,7 +85,7 @@ def encode_sources(
 ) -> Prepared:
     ledger = Ledger(rejects, options.strict)
     avoid = bfcl.queries(bfcl_dir) if options.decontaminate else []
-    train, held = prepare(sources, options, ledger, seed, avoid)
+    train, held = prepare(sources, options, ledger, seed, avoid, first_edition=encoding.fmt.frame.edition == 1)
     drafts = list(train)
     tokenised = tokenise([draft.trace for draft in drafts], encoding.fmt, encoding.tokenizer)
     dataset = []
@@ -103,11 +104,13 @@ def encode_sources(
 
 
 def _refuse_unfit_steps(draft: Draft, steps: dict[int, Step], max_length: int, ledger: Ledger) -> None:
+    reasons = {}
     for turn, step in steps.items():
         if not step.prompt:
-            ledger.refuse(draft, turn, Dropped("template_refused", "the model's chat template cannot render this step"))
+            reasons[turn] = Dropped("template_refused", "the model's chat template cannot render this step")
         elif len(step.ids) > max_length:
-            ledger.refuse(draft, turn, Dropped("too_long", f"{len(step.ids)} tokens, over the limit of {max_length}"))
+            reasons[turn] = Dropped("too_long", f"{len(step.ids)} tokens, over the limit of {max_length}")
+    ledger.refuse(draft, reasons)
 
 
 def _samples(traces: list[Trace]) -> list[Trace]:

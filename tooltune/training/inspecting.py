@@ -51,6 +51,7 @@ def _tokenised(traces: list[Trace], job: Inspection) -> tuple[Json, list[tuple[s
     from tooltune.generation.adapters import ModelSpec
     from tooltune.generation.tokenizers import load_format
     from tooltune.training import examples, preview
+    from tooltune.training.tokenising import tokenise
 
     try:
         tokenizer, fmt = load_format(ModelSpec(ModelConfig(job.model) if job.model else ModelConfig(), job.target))
@@ -59,7 +60,7 @@ def _tokenised(traces: list[Trace], job: Inspection) -> tuple[Json, list[tuple[s
             raise
         log.warning("Tokens are not counted. %s", error)
         return {}, []
-    steps = examples.tokenise(traces, fmt, tokenizer)
+    steps = tokenise(traces, fmt, tokenizer)
     dataset = [examples.join_steps([step for step in each.values() if step.prompt]) for each in steps]
     pairs = [(trace.id, tokens) for trace, encoded in zip(traces, dataset, strict=True) for tokens in encoded.sequences]
     shown = [(name, preview.labelled_text(tokens, tokenizer)) for name, tokens in pairs[: max(0, job.show)]]
