@@ -24,6 +24,7 @@ from tooltune.data_prep.sources import Source
 from tooltune.data_prep.splits import Choice
 from tooltune.data_prep.tables import NULLS_REMOVED
 from tooltune.errors import UsageError
+from tooltune.messages.chat import read_message
 from tooltune.messages.faults import BadRecord, Dropped, wrong_shapes_refused
 from tooltune.trace import Json, Tool, Trace, Turn
 
@@ -222,7 +223,7 @@ class _Pending:
 def _hold_step_row(record: Record, spill: Spill) -> None:
     row = record.raw
     messages = conversation(row, record.repairs)
-    system = row.get("system") or messages.pop(0)["content"]
+    system = row.get("system") or "\n".join(read_message(messages.pop(0), record.repairs).content.words)
     refuse_unread(row, Trace("", (), ()), ("id",))
     query = messages[0].get("content") if messages else ""
     spill.add(f"{system}\0{query}", (record.file, record.position, record.repairs, messages), system)

@@ -59,3 +59,20 @@ def traces(draw, most_calls=2):
         turns += [Turn("tool", draw(text)) for _ in names]
     turns += draw(st.sampled_from([[], [Turn("assistant")], [Turn("assistant", "Done " + draw(text) + ".")]]))
     return Trace("t", tuple(Tool(name, "Does it.", schema) for name, (schema, _) in made.items()), tuple(turns))
+
+
+@st.composite
+def conversations(draw):
+    """What an agent's log holds: perhaps a system prompt, several user turns, words beside calls, and answers."""
+    made = draw(st.dictionaries(_names, typed(kind="object"), min_size=1, max_size=2))
+    said = text.map(lambda words: f"Well, {words}.")
+    turns = [Turn("system", draw(said))] if draw(st.booleans()) else []
+    for _ in range(draw(st.integers(1, 2))):
+        turns.append(Turn("user", draw(said)))
+        for _ in range(draw(st.integers(1, 2))):
+            names = draw(st.lists(st.sampled_from(list(made)), min_size=1, max_size=3))
+            calls = tuple(Call(name, made[name][1]) for name in names)
+            turns.append(Turn("assistant", draw(st.just("") | said), calls, draw(st.just("") | said)))
+            turns += [Turn("tool", f"{number}: {draw(text)}") for number in range(len(calls))]
+        turns.append(Turn("assistant", draw(said), thought=draw(st.just("") | said)))
+    return Trace("t", tuple(Tool(name, "Does it.", schema) for name, (schema, _) in made.items()), tuple(turns))

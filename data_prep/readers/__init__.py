@@ -7,7 +7,7 @@ from tooltune.data_prep.readers import langchain, logs, tracing
 from tooltune.data_prep.readers.bodies import is_list_of_objects, read_chat
 from tooltune.data_prep.readers.glaive import read_glaive
 from tooltune.data_prep.readers.queries import read_xlam
-from tooltune.data_prep.readers.sharegpt import TOOLACE_ANY_MARK, read_hermes, read_sharegpt, read_toolace
+from tooltune.data_prep.readers.sharegpt import TOOLACE_ANY_MARK, is_tagged, read_hermes, read_sharegpt, read_toolace
 from tooltune.data_prep.readers.toolbench import TOOLS_MARK
 from tooltune.messages.faults import BadRecord, wrong_shapes_refused
 from tooltune.messages.literals import unpack
@@ -88,10 +88,12 @@ def _sharegpt_dialect(row: Json, turns: list[Any]) -> str:
 
 
 def _chat_dialect(row: Json) -> str:
-    """One reader takes them all, so this only names the format in the report."""
-    messages = row["messages"] if isinstance(row["messages"], list) else []
+    """One reader takes all but Hermes, so this mostly names the format in the report."""
+    messages = unpack(row["messages"], set(), "malformed_record")
     if any(map(langchain.is_langchain, messages[:1])):
         return "langchain"
+    if any(map(is_tagged, messages)):
+        return "hermes"
     parts = [part for message in messages if isinstance(message.get("content"), list) for part in message["content"]]
     if "toolConfig" in row or any("type" not in part for part in parts if isinstance(part, dict)):
         return "bedrock"

@@ -8,7 +8,7 @@ from tooltune.data_prep.readers import langchain
 from tooltune.data_prep.readers.bodies import MESSAGE_KEYS, is_list_of_objects, read_body, read_messages, refuse_unread
 from tooltune.messages.chat import Message
 from tooltune.messages.faults import BadRecord
-from tooltune.messages.keys import first_of
+from tooltune.messages.keys import first_of, holds_call, refuse_unknown, unknown_key
 from tooltune.messages.literals import unpack
 from tooltune.trace import ANSWER, Json, Trace
 
@@ -16,8 +16,16 @@ REQUEST_KEYS = ("request", "request_body", "responses_create_params", "inputs")
 RESPONSE_KEYS = ("response", "response_body", "outputs", "output", "completion")
 # A response whose fields stand beside the request's.
 _RESPONSE_FIELDS = ("choices", "candidates")
+_OPTION_KEYS = (*_RESPONSE_FIELDS, "generations")
+_REPLY_KEYS = ("output", "message", "messages")
 # Batch jobs and Bedrock's invocation logs wrap each side once more.
 _WRAPPERS = ("body", "inputBodyJson", "outputBodyJson")
+_KNOWN_IN_OPTION = {
+    *("message", "content", "text", "type", "index", "logprobs", "generation_info", "provider_specific_fields"),
+    *("finish_reason", "finishReason", "native_finish_reason", "stop_reason", "token_ids", "content_filter_results"),
+    *("safetyRatings", "safety_ratings", "citationMetadata", "citation_metadata", "finishMessage", "finish_message"),
+    *("logprobsResult", "logprobs_result", "groundingMetadata", "grounding_metadata"),
+}
 _UNFINISHED = re.compile(r"length|max_(output_)?tokens|incomplete|failed|error|content_filter\w*|safety|malformed\w*")
 
 
@@ -80,8 +88,10 @@ def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
     """TRL trains on the completion alone."""
     exchange = read_log(row, repairs)
     turns = exchange.trace.turns
-    if any(turn.role == "system" and ANSWER in turn.content for turn in turns):
-        raise BadRecord("call_as_text", "the row is already rendered by `convert --target`; give the traces instead")
+    if any(turn.role == "system" and (ANSWER in turn.content or "</tools>" in turn.content) for turn in turns):
+        raise BadRecord(
+            "call_as_text", "the row is already rendered, as by `convert --target`; give the traces instead"
+        )
     history = set(exchange.trace.targets) - set(exchange.own)
     masked = [replace(turn, weight=0) if index in history else turn for index, turn in enumerate(turns)]
     return Exchange(replace(exchange.trace, turns=tuple(masked)), exchange.own)
@@ -117,9 +127,10 @@ def _reply(response: Any, repairs: set[str]) -> list[Message]:
     _refuse_unfinished(response)
     if "role" in response or langchain.is_langchain(response):
         return read_messages([response], "messages", repairs)
-    if options := first_of(response, "choices", "candidates", "generations"):
+    _refuse_stray_call(response)
+    if options := first_of(response, *_OPTION_KEYS):
         return _first_option(options, repairs)
-    if inner := first_of(response, "output", "message", "messages"):
+    if inner := first_of(response, *_REPLY_KEYS):
         return _reply(inner, repairs)
     raise BadRecord("no_response", f"the response holds no message; its keys are {', '.join(list(response)[:8])}")
 
@@ -132,10 +143,18 @@ def _first_option(options: Any, repairs: set[str]) -> list[Message]:
         repairs.add("other_choices_removed")
     option = options[0]
     _refuse_unfinished(option)
+    refuse_unknown(option, _KNOWN_IN_OPTION, "a choice")
     message = first_of(option, "message", "content")
     if not isinstance(message, dict):
         raise BadRecord("no_response", "the response holds no whole message")
     return _reply(message if langchain.is_langchain(message) else {"role": "assistant", **message}, repairs)
+
+
+def _refuse_stray_call(response: Json) -> None:
+    """Around its message, a response holds counts, ids and settings, of which each vendor has its own."""
+    for key, value in response.items():
+        if key not in (*_OPTION_KEYS, *_REPLY_KEYS, "tools", "metadata") and holds_call(value):
+            raise unknown_key(key, "the response")
 
 
 def _refuse_unfinished(part: Json) -> None:

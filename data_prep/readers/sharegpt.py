@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tooltune.data_prep.readers import boilerplate
-from tooltune.data_prep.readers.bodies import read_body
+from tooltune.data_prep.readers.bodies import read_body, read_chat
 from tooltune.data_prep.readers.common import call_of, json_values, system_turns, with_thought_apart
 from tooltune.files import dumps
 from tooltune.messages.faults import BadRecord
@@ -18,6 +18,7 @@ TOOLACE_MARK = "list of functions in JSON format that you can invoke"
 TOOLACE_ANY_MARK = re.compile(r"(?:Here is a )?list of functions in [\w -]{1,20} format that you can invoke")
 _ASKED_NOTATION = re.compile(r"Put it in the format of\s*(.{0,40})")
 _HERMES_TOOLS = re.compile(r"<tools>(?:\s|\\n)*([\[{].*?)(?:\s|\\n)*</tools>", re.DOTALL)
+_HERMES_REPLY = re.compile(r"\}\s*</tool_call>\s*$")
 _PADDING = re.compile(r"^(?:\s|\\n)+|(?:\s|\\n)+$")
 _PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{},]""", re.DOTALL)
 _CHAT_KEYS = {"from": "role", "value": "content"}
@@ -36,7 +37,7 @@ def read_sharegpt(row: Json, repairs: set[str]) -> Trace:
 
 
 def read_hermes(row: Json, repairs: set[str]) -> Trace:
-    trace = read_sharegpt(row, repairs)
+    trace = read_sharegpt(row, repairs) if row.get("conversations") else read_chat(row, repairs)
     tools = trace.tools
     turns: list[Turn] = []
     for turn in trace.turns:
@@ -51,6 +52,16 @@ def read_hermes(row: Json, repairs: set[str]) -> Trace:
         else:
             turns.append(turn)
     return Trace("", tools, tuple(turns))
+
+
+def is_tagged(message: Json) -> bool:
+    """Whether a chat message holds a tool list or a call in Hermes tags, and none in keys of their own."""
+    text = message.get("content")
+    if not isinstance(text, str) or message.get("tool_calls"):
+        return False
+    if message.get("role") == "system":
+        return bool(_HERMES_TOOLS.search(text))
+    return message.get("role") == "assistant" and bool(_HERMES_REPLY.search(text))
 
 
 def _hermes_tools(text: str, repairs: set[str]) -> tuple[Tool, ...]:

@@ -85,18 +85,18 @@ def read_result(value: Any) -> str:
     """A tool's result is text, content parts, or any other JSON value."""
     if value is None or isinstance(value, str):
         return value or ""
-    if isinstance(value, list) and value and all(map(is_result_part, value)):
+    if isinstance(value, list) and any(map(_is_result_part, value)):
         return read_text(value)
     return dumps(value)
 
 
-def is_result_part(part: Any) -> bool:
+def _is_result_part(part: Any) -> bool:
     """Tells a content part from a result's own JSON, which may have a `type` as well."""
     kind = part.get("type") if isinstance(part, dict) else None
     if not isinstance(kind, str):
         return False
     if kind in _TEXT_KINDS:
-        return part.keys() <= _KNOWN_IN_TEXT and isinstance(first_of(part, *_TEXT_KEYS), str)
+        return isinstance(part.get("text"), str) or part.keys() in ({"type", "value"}, {"type", "content"})
     return kind in _MEDIA and bool(part.keys() & _MEDIA_KEYS or len(part) == 1)
 
 
