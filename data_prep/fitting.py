@@ -153,7 +153,7 @@ def _with_fractions(schema: Json) -> Json:
 
 def _with_null(schema: Json) -> Json:
     if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "const"}:
-        notes = {key: schema[key] for key in ("title", "description", "default") if key in schema}
+        notes: Json = {key: schema[key] for key in ("title", "description", "default") if key in schema}
         rest = {key: value for key, value in schema.items() if key not in notes}
         return {"anyOf": [rest, {"type": "null"}], **notes}
     wider = mend_enum(dict(schema))

@@ -93,12 +93,14 @@ class SourceReader:
 
     def _records(self, path: Path, choice: Choice) -> Iterator[tuple[Record, Dropped | None]]:
         for position, row, dropped in self._entries(path, choice):
-            is_export = dropped is None and isinstance(row, dict) and "resourceSpans" in row
-            spans = attempt(list, spans_in(row)) if is_export else None
-            if isinstance(spans, list):
-                yield from ((Record(str(path), f"{position}.{n}", span), None) for n, span in enumerate(spans, 1))
+            if dropped or not isinstance(row, dict) or "resourceSpans" not in row:
+                yield Record(str(path), position, row), dropped
+                continue
+            spans = attempt(spans_in, row)
+            if isinstance(spans, Dropped):
+                yield Record(str(path), position, row), spans
             else:
-                yield Record(str(path), position, row), spans or dropped
+                yield from ((Record(str(path), f"{position}.{n}", span), None) for n, span in enumerate(spans, 1))
 
     def _record(self, record: Record, dropped: Dropped | None, pending: "_Pending") -> list[Draft]:
         kind = detect(record.raw)

@@ -40,7 +40,7 @@ def _in_python(path: Path) -> list[Any]:
 
 
 def _in_json(path: Path) -> list[Any]:
-    listed = []
+    listed: list[Any] = []
     for position, value, dropped in entries(path, lambda value: isinstance(value, dict)):
         if dropped:
             raise BadRecord(dropped.reason, f"{position}: {dropped.detail}")

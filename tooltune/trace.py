@@ -19,7 +19,7 @@ class Tool:
     name: str
     description: str = ""
     parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
-    # The JSON Schema as the user wrote it. It is kept out of the repr, whose hash names saved evaluations.
+    # The JSON Schema as the user wrote it. Two tools that differ only in its spelling are the same tool.
     written: Json | None = field(default=None, repr=False, compare=False)
 
     @property

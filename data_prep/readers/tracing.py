@@ -1,6 +1,5 @@
 """What tracing tools record of a model's call: OpenTelemetry's GenAI spans, and LangSmith's runs."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from tooltune.data_prep.readers.logs import Exchange, read_exchange, read_log
@@ -19,12 +18,10 @@ def is_span(row: Json) -> bool:
     return "gen_ai." in str(row["attributes"]) or bool(row.keys() & {"spanId", "span_id", "context"})
 
 
-def spans_in(export: Json) -> Iterator[Json]:
-    """The spans of one OTLP export."""
-    for resource in export["resourceSpans"]:
-        for scope in resource.get("scopeSpans", ()):
-            for span in scope.get("spans", ()):
-                yield {"attributes": [], "spanId": "", **span}
+def spans_in(export: Json) -> list[Json]:
+    """The spans of one OTLP export, each with the keys that mark it as a span."""
+    scopes = [scope for resource in export["resourceSpans"] for scope in resource.get("scopeSpans", ())]
+    return [{"attributes": [], "spanId": "", **span} for scope in scopes for span in scope.get("spans", ())]
 
 
 def read_span(row: Json, repairs: set[str]) -> Exchange:
@@ -50,7 +47,9 @@ def read_span(row: Json, repairs: set[str]) -> Exchange:
 
 def _from_otlp(typed: Json) -> Any:
     """OTLP's JSON wraps each value in an object that names its type."""
-    kind, value = next(iter(typed.items()), (None, None))
+    if not typed:
+        return None
+    ((kind, value),) = typed.items()
     if kind == "kvlistValue":
         return {pair["key"]: _from_otlp(pair.get("value", {})) for pair in value.get("values", ())}
     if kind == "arrayValue":

@@ -174,8 +174,8 @@ class _Values:
         return self._rules.add(body)
 
     def _number(self, schema: Json) -> str:
-        low = schema.get("minimum", schema.get("exclusiveMinimum", -math.inf))
-        high = schema.get("maximum", schema.get("exclusiveMaximum", math.inf))
+        low = max(schema.get(key, -math.inf) for key in ("minimum", "exclusiveMinimum"))
+        high = min(schema.get(key, math.inf) for key in ("maximum", "exclusiveMaximum"))
         if (low, high) == (-math.inf, math.inf) or "multipleOf" in schema:
             return self._json(schema)
         forms = [form for form, (start, end) in _EXPONENT_FORMS.items() if low < end and start < high]
@@ -207,7 +207,7 @@ class _Values:
         names = required + [name for name in listed if name not in required]
         if len(names) > MAX_FREE_KEYS or (schema.keys() & _OWN_OBJECT_KEYWORDS and compiles(self._json_body(schema))):
             return self._json(schema)
-        others = True if "patternProperties" in schema else schema.get("additionalProperties", True)
+        others: Schema = True if "patternProperties" in schema else schema.get("additionalProperties", True)
         keys = [_literal(_literal(name) + ": ") for name in names]
         values = [self.rule(listed.get(name, others)) for name in names]
         rest = self._rules.reserve("rest")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
-from tooltune.config import Config, DataConfig
+from tooltune.config import DataConfig
 from tooltune.data_prep.audit import StepCounts, data_report
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.pipeline import prepare
@@ -60,19 +60,6 @@ def describe_inputs(sources: list[Source]) -> list[Json]:
         }
         for source in sources
     ]
-
-
-def prepare_data(
-    config: Config,
-    sources: list[Source],
-    fmt: Format,
-    tokenizer: "PreTrainedTokenizerBase",
-    max_length: int,
-    rejects: IO[str] | None = None,
-) -> Prepared:
-    """To be removed once `train` calls `encode_sources`."""
-    encoding = Encoding(fmt, tokenizer, max_length)
-    return encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
 
 
 def encode_sources(
