@@ -149,14 +149,14 @@ def anthropic(trace):
     for step in steps(trace):
         turn = step.turn
         if turn.role == "user":
-            messages.append(types.MessageParam(role="user", content=turn.content))
+            messages.append({"role": "user", "content": turn.content})
             continue
         blocks = [types.ThinkingBlock(type="thinking", thinking=turn.thought, signature="s")] if turn.thought else []
         blocks += [types.TextBlock(type="text", text=turn.content)] if turn.content else []
         blocks += [types.ToolUseBlock(type="tool_use", id=key, name=c.name, input=c.arguments) for key, c in step.calls]
         messages.append({"role": "assistant", "content": [block.model_dump() for block in blocks]})
         results = [
-            {"type": "tool_result", "tool_use_id": key, "content": [{"type": "text", "text": text}]}
+            types.ToolResultBlockParam(type="tool_result", tool_use_id=key, content=[{"type": "text", "text": text}])
             for key, _, text in step.results
         ]
         messages += [{"role": "user", "content": results}] if results else []

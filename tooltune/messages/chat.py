@@ -33,7 +33,7 @@ READ_KEYS = frozenset(
 _IGNORED = {
     *("id", "type", "index", "model", "usage", "metadata", "timestamp", "created_at", "phase", "container"),
     *("annotations", "logprobs", "parsed", "cache_control", "provider_specific_fields", "context_management"),
-    *("finish_reason", "stop_reason", "stop_sequence", "stop_details"),
+    *("finish_reason", "stop_reason", "stop_sequence", "stop_details", "diagnostics"),
     # Signed copies of the thought.
     *("reasoning_details", "thinking_blocks"),
 }
