@@ -8,6 +8,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
 from tooltune.cli.main import main
+from tooltune.generation import cuda
 from tooltune.training import forward
 from tooltune.training.trainer import TreeTrainer
 
@@ -34,6 +35,7 @@ if __name__ == "__main__":
     os.environ |= {"FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP", "FSDP_RESHARD_AFTER_FORWARD": "true"}
     os.environ.setdefault("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")
     AcceleratorState.__init__ = set_up_with_fsdp
+    cuda._has_gpu = lambda: True
     TreeTrainer.train = train_and_show_the_shards
     forward._CHUNK_VALUES["cpu"] = 2**13  # Nine labels at a time.
     sys.exit(main())

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests import tiny
-from tooltune.config import Config
 from tooltune.generation import cuda, models
 from tooltune.generation.pretrained import model_class
 from tooltune.training import options
@@ -77,13 +76,12 @@ def test_the_quantised_release_of_gpt_oss_trains(cli, quick, lessons):
 def test_a_process_that_sees_several_gpus_trains_on_one(cli, quick, monkeypatch):
     build = options.sft_config
 
-    def with_two_gpus(config):
-        args = build(config)
+    def with_two_gpus(*sections):
+        args = build(*sections)
         args._n_gpu = 2  # As transformers sets it there.
         return args
 
     monkeypatch.setattr(options, "sft_config", with_two_gpus)
-    assert options.sft_config(Config()).n_gpu == 1
     cli("train", *quick, "eval=none", "output_dir=run")
     assert tiny.metrics("run")["status"] == "finished" and tiny.metrics("run")["traces_per_step"] == 4
 

@@ -19,8 +19,12 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def shards_weights() -> bool:
-    """Whether accelerate was launched with FSDP."""
-    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    """Whether accelerate was launched with FSDP, and will use it. On CPUs it runs DDP instead."""
+    return os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true" and _has_gpu()
+
+
+def _has_gpu() -> bool:
+    return torch.cuda.is_available()
 
 
 def hub_kernels() -> list[str]:

@@ -65,7 +65,7 @@ class Job:
 def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
     """Refuses all that can be refused before data or weights are read."""
     ranks.once(lambda: resume.check_folder(config, claim))
-    args = ranks.each(lambda: options.sft_config(config))
+    args = ranks.each(lambda: options.sft_config(config.trainer, config.model, config.sharing, config.seed))
     options.lora_config(config.lora, config.model)
     if config.eval.endpoint.url:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")

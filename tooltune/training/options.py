@@ -1,6 +1,7 @@
 """Checks `trainer.*` and `lora.*` against TRL and PEFT, and builds their config objects."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from peft import LoraConfig
 from trl import SFTConfig
 
-from tooltune.config import Config, ModelConfig
+from tooltune.config import ModelConfig, SharingConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
+from tooltune.generation.cuda import shards_weights
 from tooltune.generation.models import pick_device, pick_dtype
 
 _REFUSED = {
@@ -43,46 +45,49 @@ class _OneDeviceConfig(SFTConfig):
         return min(super().n_gpu, 1)
 
 
-def _check_names(section: str, given: Mapping[str, Any], kind: Any) -> None:
-    known = {field.name: field for field in dataclasses.fields(kind) if field.init}
+def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | LoraConfig]) -> None:
+    defaults = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
     for key, value in given.items():
-        if key not in known:
-            raise UsageError(f"{section}.{key} is not an option of {kind.__name__}.{did_you_mean(key, known)}")
-        default = known[key].default
-        if (
-            type(default) in (int, float)
-            and not isinstance(value, int | float)
-            and (key, value) != ("max_length", None)
-        ):
+        if key not in defaults:
+            raise UsageError(f"{section}.{key} is not an option of {kind.__name__}.{did_you_mean(key, defaults)}")
+        takes = type(defaults[key])
+        no_limit = key == "max_length" and value is None
+        if takes in (int, float) and not isinstance(value, int | float) and not no_limit:
             raise UsageError(f"{section}.{key}={value} is not a number. Give one.")
-        if type(default) is bool and key != "init_lora_weights" and not isinstance(value, bool):
+        if takes is bool and key != "init_lora_weights" and not isinstance(value, bool):
             raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
+
+
+def _check_trainer(trainer: Mapping[str, Any]) -> None:
+    for why, names in _REFUSED.items():
+        for name in trainer.keys() & names.split():
+            raise UsageError(f"trainer.{name} cannot be set: {why}.")
+    _check_names("trainer", trainer, SFTConfig)
+    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
+        if trainer[name] is not None and not (type(trainer[name]) is int and trainer[name] > 0):
+            raise UsageError(f"trainer.{name}={trainer[name]} must be a whole number above 0.")
+    if (trainer["num_train_epochs"] <= 0 and trainer.get("max_steps", -1) <= 0) or trainer.get("max_steps") == 0:
+        raise UsageError("There would be no step to train. Raise trainer.num_train_epochs or trainer.max_steps.")
+    if trainer["learning_rate"] < 0:
+        raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
 
 
 def device_for(trainer: Mapping[str, Any]) -> torch.device:
     return pick_device(bool(trainer.get("use_cpu")))
 
 
-def sft_config(config: Config) -> SFTConfig:
-    """The trainer makes one call for each optimizer step, so accumulation is folded into the batch size."""
-    options = dict(config.trainer)
-    for why, names in _REFUSED.items():
-        for name in options.keys() & names.split():
-            raise UsageError(f"trainer.{name} cannot be set: {why}.")
-    _check_names("trainer", options, SFTConfig)
-    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
-        if options[name] is not None and not (type(options[name]) is int and options[name] > 0):
-            raise UsageError(f"trainer.{name}={options[name]} must be a whole number above 0.")
-    if (options["num_train_epochs"] <= 0 and options.get("max_steps", -1) <= 0) or options.get("max_steps") == 0:
-        raise UsageError("There would be no step to train. Raise trainer.num_train_epochs or trainer.max_steps.")
-    if options["learning_rate"] < 0:
-        raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
-    if config.model.bits:
+def sft_config(trainer: Mapping[str, Any], model: ModelConfig, sharing: SharingConfig, seed: int) -> SFTConfig:
+    """The trainer makes one call for each update, so accumulation is folded into the batch size."""
+    _check_trainer(trainer)
+    if model.bits:
         require_extra("qlora", "bitsandbytes")
-    device = device_for(config.trainer)
-    if config.sharing.attention == "flex" and device.type != "cuda":
+    device = device_for(trainer)
+    if sharing.attention == "flex" and device.type != "cuda":
         raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=auto.")
-    dtype = pick_dtype(config.model, device)
+    if shards_weights() and os.environ.get("FSDP_VERSION") == "1":
+        raise UsageError("tooltune shards with FSDP2. Set fsdp_version: 2 in accelerate's config.")
+    dtype = pick_dtype(model, device)
+    options = dict(trainer)
     if "gradient_checkpointing" in options:
         options["activation_checkpointing"] = options.pop("gradient_checkpointing")
     options["activation_checkpointing"] = bool(options.get("activation_checkpointing"))
@@ -94,7 +99,7 @@ def sft_config(config: Config) -> SFTConfig:
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
-    fixed = {"seed": config.seed, "dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
+    fixed = {"seed": seed, "dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
     try:
         return _OneDeviceConfig(**defaults | options | fixed)
     except (ValueError, TypeError) as error:
