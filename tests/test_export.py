@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 from tests import standins, tiny
 from tooltune.config import TargetConfig
 from tooltune.formats.frames import format_for
-from tooltune.shipping import export
-from tooltune.training.examples import tokenise
+from tooltune.shipping import export, weights
+from tooltune.training.tokenising import tokenise
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["adapter", "merged"])
@@ -22,7 +22,7 @@ def exported(request, once, tuned):
     )
 
 
-def test_case_9_the_exported_tokenizer_alone_gives_the_training_ids(exported):
+def test_the_exported_tokenizer_alone_gives_the_training_ids(exported):
     sample, tokenizer = tiny.LESSONS[0], tiny.tokenizer()
     trained = next(tokenise([sample], format_for(tokenizer, TargetConfig()), tokenizer))[3].ids.tolist()
     row = sample.to_json()
@@ -69,7 +69,7 @@ def test_the_card_gives_scores_with_split_and_count(cli, quick):
     assert "already in use" in cli("export", "run", "-o", "out", code=2).err
 
 
-def test_case_11_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lessons, tmp_path):
+def test_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lessons, tmp_path):
     run = tiny.train_by_heart(model, lessons, tmp_path / "run", bits=4)
     assert "of 16 sample prompts" in cli("export", run, "-o", "merged", "--merge").out
     assert {weight.dtype for weight in load_file("merged/model.safetensors").values()} == {torch.float32}
@@ -80,7 +80,7 @@ def test_case_11_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lesson
 
 def test_an_export_that_behaves_differently_is_not_written(cli, tuned, monkeypatch):
     monkeypatch.setattr(
-        export, "_write_merged", lambda loaded, _, folder: loaded.model.unload().save_pretrained(folder)
+        weights, "write_merged", lambda loaded, _, folder: loaded.model.unload().save_pretrained(folder)
     )
     assert "differs from the adapter" in cli("export", tuned, "-o", "out", "--merge", code=1).err
     assert list(Path().iterdir()) == []

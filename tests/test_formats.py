@@ -20,7 +20,8 @@ from tooltune.generation.guided import Guide
 from tooltune.schema import normalise_parameters, violation
 from tooltune.scoring import bfcl
 from tooltune.trace import Call, Tool, Turn, to_messages
-from tooltune.training.examples import join_steps, tokenise
+from tooltune.training.examples import join_steps
+from tooltune.training.tokenising import tokenise
 
 SETUPS = {
     "json": (tiny.CHATML, "json", "Action:"),

@@ -1,23 +1,32 @@
 """`export` and `publish`."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
-
-def _options(arguments: argparse.Namespace) -> Any:
+if TYPE_CHECKING:
     from tooltune.shipping.export import Options
 
-    return Options(arguments.merge, arguments.tolerance, arguments.base_model, arguments.trust_remote_code)
+
+def _options(arguments: argparse.Namespace) -> "Options":
+    from tooltune.shipping.export import Options
+
+    return Options(
+        merge=arguments.merge,
+        tolerance=arguments.tolerance,
+        base_model=arguments.base_model,
+        trust_remote_code=arguments.trust_remote_code,
+        gguf=arguments.gguf,
+        traces=arguments.traces,
+        pin_tools=not arguments.no_pin_tools,
+        check_runtimes=not arguments.no_runtime_check,
+    )
 
 
 def export(arguments: argparse.Namespace) -> None:
     from tooltune.shipping.export import export
 
-    check = export(arguments.run, arguments.output, _options(arguments))
-    print(
-        f"Wrote {arguments.output}. "
-        f"Reloaded, it made the adapter's calls on {check['same']} of {check['total']} sample prompts."
-    )
+    checks = export(arguments.run, arguments.output, _options(arguments))
+    print(f"Wrote {arguments.output}. " + "\n".join(checks.lines()))
 
 
 def publish(arguments: argparse.Namespace) -> None:

@@ -126,6 +126,8 @@ class Format(ABC):
 
     def arranged(self, call: Call, tools: Sequence[Tool]) -> Call:
         """The call with its arguments in the order in which the prompt lists them."""
+        if self.frame.tool_text == "ollama":
+            return Call(call.name, json.loads(json.dumps(call.arguments, sort_keys=True)))
         schema = next((self.shown(tool).schema for tool in reversed(tools) if tool.name == call.name), {})
         return Call(call.name, in_schema_order(call.arguments, schema, schema))
 

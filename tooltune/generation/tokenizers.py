@@ -10,12 +10,12 @@ from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.pretrained import fetch, load_config
 
 
-def load_format(spec: ModelSpec, edition: int = EDITION) -> tuple[PreTrainedTokenizerBase, Format]:
-    """The tokenizer and the format. No weights are loaded. An adapter has its own `edition`, which then applies."""
+def load_format(spec: ModelSpec) -> tuple[PreTrainedTokenizerBase, Format]:
+    """The tokenizer and the format. No weights are loaded."""
     if not spec.card:
         load_config(spec.model)
         tokenizer = fetch(AutoTokenizer, spec.model)
-        return tokenizer, format_for(tokenizer, spec.target, edition)
+        return tokenizer, format_for(tokenizer, spec.target, spec.edition)
     folder = spec.adapter or spec.model.name
     if spec.card["frame"].get("edition", 1) > EDITION:
         raise UsageError(f"{folder} was trained with a newer tooltune's prompts. Upgrade tooltune.")

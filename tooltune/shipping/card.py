@@ -5,28 +5,25 @@ from pathlib import Path
 import jinja2
 import yaml
 
+from tooltune.files import read_json
+from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import tables
+from tooltune.runs import Run
+from tooltune.shipping.checks import Checks
 from tooltune.trace import Json
 
 
-def _source(source: Json) -> Json:
-    """A local file's name may itself be private, so only public sources are named."""
-    name = source["name"]
-    label = f"tooltune's synthetic traces (`{name}`)" if name.startswith("synth:") else f"`{name}`"
-    return {
-        "name": label if source["public"] else "local files, not published",
-        "license": source["license"] or "not known",
-    }
-
-
-def model_card(card: Json, metrics: Json, report: Json, merged: bool, repo: str, check: Json) -> str:
-    base, epoch = card["model"], card.get("epoch")
-    records = [record for record in metrics.get("evals", []) if record["epoch"] in (0, epoch)]
+def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Checks, loader: str) -> str:
+    """`card` is the adapter's tooltune.json, and `loader` the name of transformers' class that loads the model."""
+    report = run / "data_report.json" if run else None
+    record = Run.open(run).record if run and report and report.exists() else RunRecord()
+    evaluations = [each for each in record.evals if each.epoch in (0, card.get("epoch"))]
+    base = card["model"]["name"]
     header = {
         "library_name": "transformers" if merged else "peft",
-        **({"base_model": base["name"]} if "/" in base["name"] else {}),
+        **({"base_model": base} if "/" in base else {}),
         "pipeline_tag": "text-generation",
-        "tags": ["tooltune", "function-calling", "lora"],
+        "tags": ["tooltune", "function-calling", "lora", *(["gguf"] if checks.gguf else [])],
     }
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     return environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8")).render(
@@ -34,9 +31,17 @@ def model_card(card: Json, metrics: Json, report: Json, merged: bool, repo: str,
         card=card,
         merged=merged,
         repo=repo,
-        check=check,
-        sources=[_source(source) for source in metrics.get("inputs", []) if source.get("trained_on", True)],
-        report=report,
-        scores={title: tables.score_rows(group) for title, group in tables.comparable(records).items()},
-        versions=metrics.get("versions", {}),
+        check=checks,
+        loader=loader,
+        reads_date=card["target"]["name"] == "native" and "strftime_now" in card["frame"]["template"],
+        sources=[_source(source) for source in record.inputs if source.trained_on],
+        report=read_json(report) if report and report.exists() else {},
+        scores={title: tables.score_rows(group) for title, group in tables.comparable(evaluations).items()},
+        versions=record.versions,
     )
+
+
+def _source(source: InputRecord) -> dict[str, str]:
+    """A local file's name may itself be private, so only public sources are named."""
+    label = f"tooltune's synthetic traces (`{source.name}`)" if source.name.startswith("synth:") else f"`{source.name}`"
+    return {"name": label if source.public else "local files, not published", "license": source.license or "not known"}

@@ -1,95 +1,200 @@
-"""Writes a PEFT folder or a merged model, reloads it, and checks that it makes the same calls."""
+"""Writes a PEFT folder, a merged model or a GGUF, and checks each where it runs."""
 
 import logging
 import shutil
+import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from transformers import GenerationConfig
 
 from tooltune.config import ModelConfig, TargetConfig
-from tooltune.data_prep.synth import sets
 from tooltune.errors import RunError, UsageError
 from tooltune.files import atomic_folder, read_json, write_json, write_text
+from tooltune.formats import Format
+from tooltune.formats.template import DATE
 from tooltune.generation import adapters, models
 from tooltune.generation.adapters import CARD, ModelSpec
-from tooltune.generation.local import LocalGenerator
+from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request
-from tooltune.runs import Run, refuse_used
+from tooltune.generation.pretrained import model_class
+from tooltune.generation.request import Request, Sampling
+from tooltune.runs import is_run, refuse_used
+from tooltune.shipping import for_runtimes, weights
 from tooltune.shipping.card import model_card
-from tooltune.trace import Json, to_messages
+from tooltune.shipping.checks import Checks, GgufChecks
+from tooltune.shipping.gguf import Toolchain
+from tooltune.shipping.runtime_checks import Reference, check_runtimes, references
+from tooltune.shipping.samples import Samples
+from tooltune.trace import Call, Json, to_messages
 
 log = logging.getLogger(__name__)
 
-SAMPLES = 16
 # The share of sample prompts whose calls may differ. Merging rounds the weights; copying does not.
 MERGE_TOLERANCE = 0.125
 # Where the card's snippet loads from, until `publish` knows the repository.
 PLACEHOLDER = "path/to/this/folder"
 
+# A prompt's tokens by the tokenizer's own template, and the reply's calls, or its text if none parse.
+Outcome = tuple[list[int], tuple[Call, ...] | str]
+
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `export`; see docs/shipping.md."""
+
     merge: bool = False
     tolerance: float | None = None
     base_model: str | None = None
     trust_remote_code: bool = False
+    gguf: str | None = None
+    traces: str | Path | None = None
+    pin_tools: bool = True
+    check_runtimes: bool = True
+
+    def __post_init__(self) -> None:
+        if self.tolerance is not None and not 0 <= self.tolerance <= 1:
+            raise UsageError("--tolerance is a share. Give 0 to 1.")
+        if self.gguf is None and (self.traces or not self.pin_tools or not self.check_runtimes):
+            raise UsageError("--traces, --no-pin-tools and --no-runtime-check apply to a GGUF. Add --gguf TYPE.")
 
 
-def export(source: str, output: Path, options: Options) -> Json:
-    """The folder appears only if the check passes. Gives the check's figures."""
+def export(source: str, output: Path, options: Options) -> Checks:
+    """The folder appears only if the checks pass."""
     refuse_used(output)
-    tolerance = MERGE_TOLERANCE * options.merge if options.tolerance is None else options.tolerance
-    if not 0 <= tolerance <= 1:
-        raise UsageError("--tolerance is a share. Give 0 to 1.")
-    subject = adapters.find(source, ModelConfig(trust_remote_code=options.trust_remote_code), TargetConfig())
-    if not subject.adapter or not subject.card:
+    spec = adapters.find(source, ModelConfig(trust_remote_code=options.trust_remote_code), TargetConfig())
+    if not spec.adapter or not spec.card:
         raise UsageError(f"{source} is not an adapter that tooltune trained. Name a run folder.")
-    loaded = models.load(subject)
-    wanted, dtype = _outcomes(loaded), str(loaded.model.dtype).removeprefix("torch.")
-    card = subject.card | {"model": _public_base(subject, options)}
+    run = _run_of(spec.adapter)
+    gguf = _GgufExport(options, run) if options.gguf is not None else None
+    card = spec.card | {"model": _public_base(spec, options)}
+    loaded = models.load(spec)
+    wanted = _outcomes(loaded)
+    dtype = str(loaded.model.dtype).removeprefix("torch.")
+    loader = model_class(loaded.model.config).__name__
     with atomic_folder(output) as folder:
-        GenerationConfig(eos_token_id=loaded.stops, pad_token_id=loaded.stops[0]).save_pretrained(folder)
-        _write_tokenizer(loaded.tokenizer, folder)
-        if options.merge:
-            _write_merged(loaded, subject, folder)
-        else:
-            _write_adapter(subject.adapter, card["model"], folder)
         write_json(folder / CARD, card)
+        weights.write_tokenizer(loaded, folder)
+        if gguf:
+            gguf.observe(loaded)
+        if options.merge:
+            weights.write_merged(loaded, spec, folder)
+        else:
+            weights.write_adapter(spec.adapter, card["model"]["name"], folder)
+        if gguf:
+            gguf.write(loaded, spec, folder)
+        fmt = loaded.fmt
         del loaded
-        model = replace(subject.model, name=str(folder), revision=None, bits=None) if options.merge else subject.model
-        found = _outcomes(models.load(ModelSpec(model, subject.target, None if options.merge else folder, card)))
-        check: Json = {"same": sum(map(tuple.__eq__, wanted, found)), "total": len(wanted), "dtype": dtype}
-        if (differing := check["total"] - check["same"]) > tolerance * check["total"]:
-            raise RunError(
-                f"The export differs from the adapter on {differing} of {check['total']} sample prompts, over the "
-                f"tolerance of {tolerance:g}, so nothing was written. Export without --merge, or raise --tolerance."
-            )
-        write_text(
-            folder / "README.md", model_card(card, *_run_facts(subject.adapter), options.merge, PLACEHOLDER, check)
-        )
+        checks = Checks(_count_same(wanted, spec, card, folder, options), len(wanted), dtype)
+        checks.gguf = gguf.check(fmt, folder) if gguf else None
+        write_text(folder / "README.md", model_card(card, run, options.merge, PLACEHOLDER, checks, loader))
     if not options.merge and read_json(output / "adapter_config.json").get("trainable_token_indices"):
         log.warning("This adapter has trained token rows, which vLLM cannot load. For vLLM, export with --merge.")
-    return check
+    return checks
 
 
-def _outcomes(loaded: LoadedModel) -> list[tuple[Any, ...]]:
-    """For each sample: the prompt by the tokenizer's own template, and the calls, or the text if none parse."""
-    traces = list(sets.traces("traces", SAMPLES, seed=-1))
-    requests = [Request(trace.tools, trace.turns[:1]) for trace in traces]
-    replies = dict(LocalGenerator(loaded, max_new_tokens=96).replies(requests))
-    outcomes = []
+class _GgufExport:
+    """The steps that `--gguf` adds. What can be refused is refused on creation, before any weights are loaded."""
+
+    def __init__(self, options: Options, run: Path | None) -> None:
+        self._options = options
+        self._samples = Samples.find(run, options.traces)
+        self._toolchain = Toolchain.find(options.gguf or "")
+        self._pinned = for_runtimes.tools_to_pin(self._samples) if options.pin_tools else []
+        self._references: list[Reference] = []
+        self._context = 0
+
+    def observe(self, loaded: LoadedModel) -> None:
+        """Notes what the adapter does, before merging uses it up."""
+        steps = self._samples.steps(loaded.fmt)
+        longest = max((len(loaded.encode(loaded.fmt.prompt(step.tools, step.turns))) for step in steps), default=0)
+        self._context = for_runtimes.context_for(longest, models.context_length(loaded.model.config))
+        if self._options.check_runtimes:
+            self._references = references(loaded, steps)
+
+    def write(self, loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            merged = Path(scratch)
+            if self._options.merge:
+                _share_files(folder, merged)
+            else:
+                weights.write_tokenizer(loaded, merged)
+                weights.write_merged(loaded, spec, merged)
+            for_runtimes.write_gguf(self._toolchain, merged, loaded.fmt, spec.model, folder)
+        for_runtimes.write_modelfile(loaded.fmt, self._pinned, self._context, folder)
+
+    def check(self, fmt: Format, folder: Path) -> GgufChecks:
+        """A difference is reported and fails nothing, since quantising is meant to round, unless a tolerance is set."""
+        options = self._options
+        found = check_runtimes(folder, fmt, self._references, self._context) if options.check_runtimes else []
+        installed = [check for check in found if check.installed]
+        if installed and not any(check.ran for check in installed):
+            raise RunError(
+                f"{installed[0].name} cannot run the GGUF ({installed[0].failure}), so nothing was written. "
+                "Upgrade it, or pass --no-runtime-check."
+            )
+        for check in installed:
+            if options.tolerance is not None and check.compared - check.same_calls > options.tolerance * check.compared:
+                raise RunError(
+                    f"In {check.name}, only {check.same_calls} of {check.compared} replies have the adapter's calls, "
+                    "so nothing was written. Choose a wider --gguf type, or raise --tolerance."
+                )
+        return GgufChecks(
+            kind=self._toolchain.kind,
+            target=fmt.name,
+            tool_text=fmt.frame.tool_text,
+            context=self._context,
+            own_samples=self._samples.own,
+            pinned=len(self._pinned),
+            may_pin=options.pin_tools,
+            runtimes=found,
+        )
+
+
+def _share_files(folder: Path, scratch: Path) -> None:
+    """Weights are linked where the disk allows it. They are large, and the converter only reads them."""
+    for file in (file for file in folder.iterdir() if file.is_file()):
+        if file.suffix == ".safetensors":
+            with suppress(OSError):
+                (scratch / file.name).hardlink_to(file)
+        if not (scratch / file.name).exists():
+            shutil.copy(file, scratch)
+
+
+def _count_same(wanted: list[Outcome], spec: ModelSpec, card: Json, folder: Path, options: Options) -> int:
+    """Loads the export again. Raises `RunError` if too many outcomes differ."""
+    if options.merge:
+        written = ModelSpec(replace(spec.model, name=str(folder), revision=None, bits=None), spec.target, None, card)
+    else:
+        written = ModelSpec(spec.model, spec.target, folder, card)
+    same = sum(ours == theirs for ours, theirs in zip(wanted, _outcomes(models.load(written)), strict=True))
+    usual = MERGE_TOLERANCE if options.merge else 0
+    tolerance = usual if options.tolerance is None else options.tolerance
+    if len(wanted) - same > tolerance * len(wanted):
+        raise RunError(
+            f"The export differs from the adapter on {len(wanted) - same} of {len(wanted)} sample prompts, over the "
+            f"tolerance of {tolerance:g}, so nothing was written. Export without --merge, or raise --tolerance."
+        )
+    return same
+
+
+def _outcomes(loaded: LoadedModel) -> list[Outcome]:
+    short = Sampling(max_new_tokens=96)
+    requests = [Request(trace.tools, trace.turns[:1], sampling=short) for trace in Samples.synthetic().traces]
+    replies = dict(LocalPolicy(loaded).replies(requests))
+    outcomes: list[Outcome] = []
     for index, request in enumerate(requests):
-        tools, reply = [tool.to_json() for tool in request.tools], replies[index]
-        ids = loaded.tokenizer.apply_chat_template(to_messages(request.turns), tools=tools, add_generation_prompt=True)
-        outcomes.append((ids["input_ids"], reply.text if reply.calls is None else reply.calls))
+        tools = [tool.as_written() for tool in request.tools]
+        # The two loads may fall on either side of midnight.
+        prompt = loaded.tokenizer.apply_chat_template(
+            to_messages(request.turns), tools=tools, add_generation_prompt=True, strftime_now=DATE.strftime
+        )
+        reply = replies[index]
+        outcomes.append((prompt["input_ids"], reply.text if reply.calls is None else reply.calls))
     return outcomes
 
 
-def _public_base(subject: ModelSpec, options: Options) -> Json:
-    base = subject.card["model"]
+def _public_base(spec: ModelSpec, options: Options) -> Json:
+    base = spec.card["model"]
     if options.base_model:
         return base | {"name": options.base_model}
     if not Path(base["name"]).is_absolute():
@@ -101,36 +206,7 @@ def _public_base(subject: ModelSpec, options: Options) -> Json:
     return base | {"name": Path(base["name"]).name}
 
 
-def _write_tokenizer(tokenizer: Any, folder: Path) -> None:
-    tokenizer.save_pretrained(folder)
-    settings = read_json(folder / "tokenizer_config.json")
-    private = [key for key, value in settings.items() if key.endswith(("_file", "_path")) and isinstance(value, str)]
-    write_json(folder / "tokenizer_config.json", {key: value for key, value in settings.items() if key not in private})
-
-
-def _write_adapter(adapter: Path, base: Json, folder: Path) -> None:
-    shutil.copyfile(adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    write_json(
-        folder / "adapter_config.json",
-        read_json(adapter / "adapter_config.json") | {"base_model_name_or_path": base["name"]},
-    )
-
-
-def _write_merged(loaded: LoadedModel, subject: ModelSpec, folder: Path) -> None:
-    model = loaded.model
-    if subject.model.bits:
-        # Into the weights that the adapter was trained against, widened again. Rounding them back would lose it.
-        assert subject.adapter is not None
-        base = models.load_base(subject.model, loaded.tokenizer, model.device)
-        model = models.with_adapter(base.dequantize(), subject.adapter)
-    merged = model.merge_and_unload()
-    merged.generation_config = GenerationConfig.from_pretrained(folder)
-    merged.config.name_or_path = ""
-    merged.save_pretrained(folder)
-
-
-def _run_facts(adapter: Path) -> tuple[Json, Json]:
-    folder = adapter.resolve().parent
-    if adapter.resolve().name != "adapter" or not (folder / "data_report.json").exists():
-        return {}, {}
-    return Run.open(folder).metrics, read_json(folder / "data_report.json")
+def _run_of(adapter: Path) -> Path | None:
+    """The run folder whose adapter this is."""
+    folder = adapter.resolve()
+    return folder.parent if folder.name == "adapter" and is_run(folder.parent) else None

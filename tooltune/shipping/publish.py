@@ -8,6 +8,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from tooltune.errors import UsageError, first_line
 from tooltune.generation.adapters import CARD
+from tooltune.shipping import gguf, modelfile
 from tooltune.shipping.export import PLACEHOLDER, Options, export
 
 # Only what an export consists of. Anything else that was left in the folder stays here.
@@ -22,10 +23,13 @@ _SENT = (
     "vocab.*",
     "merges.txt",
     "*tokens*.json",
+    gguf.FILE,
+    modelfile.FILE,
 )
 
 
 def publish(source: str, repo: str, options: Options, public: bool, dry_run: bool) -> None:
+    """`source` is a finished export, or a run that is exported first."""
     try:
         validate_repo_id(repo)
     except ValueError as error:
@@ -33,7 +37,8 @@ def publish(source: str, repo: str, options: Options, public: bool, dry_run: boo
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(source)
         if not all((folder / name).is_file() for name in (CARD, "README.md", "generation_config.json")):
-            export(source, folder := Path(scratch) / "export", options)
+            folder = Path(scratch) / "export"
+            print("\n".join(export(source, folder, options).lines()))
         elif options != Options(trust_remote_code=options.trust_remote_code):
             raise UsageError(
                 f"{source} is already an export, and is sent as it is. To change it, publish the run folder."

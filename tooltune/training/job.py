@@ -70,7 +70,7 @@ def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
     if config.eval.endpoint.url:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
     spec = ModelSpec(config.model, config.target, edition=ranks.once(lambda: adapters.edition_in(config.resume)))
-    tokenizer, fmt = ranks.each(lambda: load_format(spec, spec.edition))
+    tokenizer, fmt = ranks.each(lambda: load_format(spec))
     return Setup(config.model, config.target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
 
 

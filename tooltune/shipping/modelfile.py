@@ -1,0 +1,330 @@
+"""Ollama's Modelfile, whose Go template gives the prompts of training.
+
+Ollama passes on only some of a tool's schema, and in an order of its own. A pinned tool gets the text of training
+instead, for as long as the request's tool still looks like it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from tooltune.formats import ArrayFormat, Format, NativeFormat
+from tooltune.formats.arguments import fields, layers
+from tooltune.formats.families import HARMONY, LLAMA
+from tooltune.formats.tagged import OPEN
+from tooltune.shipping import gguf
+from tooltune.shipping.go_template import Code, action, block, cases, quote, switch, text
+from tooltune.shipping.ollama_layout import STARTS, Kind, Layout, Notation, Pairs, Pieces, Slot
+from tooltune.trace import Json, Tool
+
+FILE = "Modelfile"
+# Objects that lie deeper in a call's arguments keep Ollama's alphabetical order.
+_ORDERED_DEPTH = 5
+_SOURCES = {"system": "$system", "content": "$message.Content", "thought": "$message.Thinking"}
+
+
+def modelfile(fmt: Format, pinned: Sequence[Tool], context: int, adds_bos: bool) -> str:
+    """With `adds_bos`, the runtime starts every prompt with that token, so the template leaves it out."""
+    template = "\n".join(_Writer(fmt, pinned, adds_bos).template())
+    parser = _parser(fmt)
+    lines = [
+        f"FROM ./{gguf.FILE}",
+        *([f"PARSER {parser}"] if parser else []),
+        f"PARAMETER num_ctx {context}",
+        "# Greedy, as tooltune scores. Ollama's penalty on repeated tokens would change ids that a call copies.",
+        "PARAMETER temperature 0",
+        "PARAMETER repeat_penalty 1",
+        *(f'PARAMETER stop "{end}"' for end in fmt.ends),
+        f'TEMPLATE """{template}"""',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _parser(fmt: Format) -> str:
+    if not isinstance(fmt, NativeFormat):
+        return ""
+    return "qwen3.5" if fmt.family.ollama_parser == "qwen3-coder" and fmt.thinks else fmt.family.ollama_parser
+
+
+class _Writer:
+    def __init__(self, fmt: Format, pinned: Sequence[Tool], adds_bos: bool) -> None:
+        self._fmt = fmt
+        self._pinned = pinned
+        self._layout = Layout(fmt, pinned)
+        self._notation = self._layout.pairs.notation if self._layout.pairs else None
+        self._trimmers: dict[str, tuple[str, list[str]]] = {}
+        self._bos = fmt.frame.tokens.get("bos_token", "") if adds_bos else ""
+        # The templates that write an argument's value, by the order of its keys and the template for each key's value.
+        self._orders: dict[tuple[tuple[str, str], ...], str] = {(): "value"}
+
+    def template(self) -> Code:
+        conversation = self._conversation()
+        definitions = self._tools() + self._arguments()
+        for order, name in self._orders.items():
+            definitions += block(f'define "{name}"', _value(name, dict(order), self._notation))
+        definitions += block('define "json"', _value("json", {}, None))
+        return self._hints() + conversation + definitions + self._helpers()
+
+    def _hints(self) -> Code:
+        """Ollama reads from a template's source how calls and thoughts start. These lines are never run."""
+        fmt = self._fmt
+        native = fmt if isinstance(fmt, NativeFormat) else None
+        opener = native.family.opener if native else OPEN
+        if isinstance(fmt, ArrayFormat):
+            # Given `[`, Ollama would take a tool's name in an answer for a call.
+            opener = "<calls come back as text>"
+        lines = ["{{- range .Messages }}{{ if .ToolCalls }}" + opener + " {{ end }}{{ end }}"]
+        if native and native.thinks and native.family not in (HARMONY, LLAMA):
+            thought = "{{ .Thinking }}".join(part.strip() for part in native.family.thought)
+            lines += ["{{- range .Messages }}{{ if true }}" + thought + "{{ end }}{{ end }}"]
+        return block("if false", lines)
+
+    def _conversation(self) -> Code:
+        openings = {
+            start: self._code(self._layout.opening("system" in start, "tools" in start), opening=True)
+            for start in STARTS
+        }
+        closings = {before: self._layout.closing(before) for before in ("user", "tool", "words", "system")}
+        return [
+            *action('$before := "start"'),
+            *action('$system := ""'),
+            *action("$lastUser := -1"),
+            *block(
+                "range $index, $message := .Messages",
+                cases(
+                    {
+                        'eq $message.Role "user"': action("$lastUser = $index"),
+                        'and (eq $index 0) (eq $message.Role "system")': [
+                            *action("$system = $message.Content"),
+                            *action('$before = "start+system"'),
+                        ],
+                    },
+                    [],
+                ),
+            ),
+            *block("if .Tools", action('$before = print $before "+tools"')),
+            *switch("$before", openings),
+            *block("range $index, $message := .Messages", self._message()),
+            *switch("$before", {before: self._code(pieces) for before, pieces in closings.items() if pieces}),
+        ]
+
+    def _message(self) -> Code:
+        replies = ("words", "calls", "user+silence", "tool+silence")
+        user = self._after(Kind("user"), *replies, "tool", "system", *STARTS)
+        user += action('$before = "user"')
+        system = self._after(Kind("system"), "words", "user", "tool")
+        system = system + action('$before = "system"') if system else user
+        branches = {
+            'eq $message.Role "user"': user,
+            'eq $message.Role "tool"': self._after(Kind("tool"), "calls", "tool") + action('$before = "tool"'),
+            'eq $message.Role "system"': block("if $index", system),
+            "$message.ToolCalls": self._calling() + action('$before = "calls"'),
+            "$message.Content": self._reply(Kind("assistant")) + action('$before = "words"'),
+        }
+        return cases(branches, action('$before = print $before "+silence"'))
+
+    def _calling(self) -> Code:
+        kind = Kind("assistant", calls=True)
+        calls_alone = self._reply(replace(kind, words=False))
+        return cases({"$message.Content": self._reply(kind) or calls_alone}, calls_alone)
+
+    def _reply(self, kind: Kind) -> Code:
+        def by_place(kind: Kind) -> Code:
+            befores = ("user", "tool", "system", *STARTS)
+            current = self._after(replace(kind, current=kind.calls), *befores)
+            return cases({"gt $index $lastUser": current}, self._after(kind, *befores))
+
+        return cases({"$message.Thinking": by_place(replace(kind, thought=True))}, by_place(kind))
+
+    def _after(self, kind: Kind, *befores: str) -> Code:
+        """The code for a message of this kind, whatever stands before it."""
+        learned = {before: self._layout.message(before, kind) for before in befores}
+        found = {before: pieces for before, pieces in learned.items() if pieces}
+        if not found:
+            return []
+        # Mostly only the first text differs, so the rest is written once.
+        leads = {before: self._code(pieces[:1], before.startswith("start")) for before, pieces in found.items()}
+        rests = {pieces[1:] for pieces in found.values()}
+        if len(rests) == 1 and all(isinstance(pieces[0], str) for pieces in found.values()):
+            return switch("$before", leads) + self._code(rests.pop())
+        return switch(
+            "$before", {before: self._code(each, before.startswith("start")) for before, each in found.items()}
+        )
+
+    def _code(self, pieces: Pieces, opening: bool = False) -> Code:
+        if opening and pieces and isinstance(pieces[0], str):
+            pieces = (pieces[0].removeprefix(self._bos), *pieces[1:])
+        if Slot("arguments") not in pieces:
+            return self._slots(pieces, "$message.ToolName")
+        start = pieces.index(Slot("name"))
+        end = pieces.index(Slot("arguments")) + 1
+        between = pieces[end : pieces.index(Slot("name"), end)] if pieces.count(Slot("arguments")) > 1 else ("\n",)
+        last = len(pieces) - pieces[::-1].index(Slot("arguments"))
+        call = block("if $number", self._code(between)) + self._slots(pieces[start:end], "$call.Function.Name")
+        calls = block("range $number, $call := $message.ToolCalls", call)
+        return self._code(pieces[:start]) + calls + self._code(pieces[last:])
+
+    def _slots(self, pieces: Pieces, name: str) -> Code:
+        code: Code = []
+        for piece in pieces:
+            if isinstance(piece, str):
+                code += text(piece)
+            elif piece.part == "name":
+                code += action(name)
+            elif piece.part == "tools":
+                code += action('template "tools" $.Tools')
+            elif piece.part == "arguments":
+                code += action('template "arguments" $call.Function')
+            else:
+                code += action(f'template "{self._text_writer(piece)}" {_SOURCES[piece.part]}')
+        return code
+
+    def _text_writer(self, slot: Slot) -> str:
+        """The name of the template that writes this slot's text."""
+        writer = "quoted" if slot.as_json else "prose"
+        # Ollama hands a thought back with the line break that closed it.
+        trims = {"start": slot.trims_start, "end": slot.trims_end}
+        sides = [side for side, trimmed in trims.items() if trimmed or slot.part == "thought"]
+        if not sides:
+            return writer
+        name = f"{writer}, trimmed at the {' and '.join(sides)}"
+        self._trimmers[name] = (writer, sides)
+        return name
+
+    def _tools(self) -> Code:
+        from_request = action('template "tool" $tool.Function')
+        exact = {f"eq $seen {quote(_seen(tool))}": text(self._layout.tool_text(tool)) for tool in self._pinned}
+        each = block("if $index", text(self._layout.between_tools))
+        if exact:
+            each += _SEEN
+        return block('define "tools"', block("range $index, $tool := .", each + cases(exact, from_request)))
+
+    def _arguments(self) -> Code:
+        """Ollama sorts a call's arguments, and a pinned tool's get back the order of its schema."""
+        pairs = self._layout.pairs
+        orders: dict[str, dict[str, str]] = {"": {}}
+        if self._fmt.frame.tool_text != "ollama" and not (pairs and pairs.sorts_keys):
+            orders |= {tool.name: self._order_of(self._fmt.shown(tool).schema) for tool in self._pinned}
+        if pairs:
+            by_name = {name: action("$ := .Arguments") + _pairs(pairs, order) for name, order in orders.items()}
+        else:
+            by_name = {name: action(f'template "{self._named(order)}" .Arguments') for name, order in orders.items()}
+        return block('define "arguments"', switch(".Name", by_name))
+
+    def _order_of(self, root: Json, schema: Any = None, depth: int = 0) -> dict[str, str]:
+        """Each key, in order, with the template for its value. It is empty where alphabetical order is right."""
+        schema = schema if depth else root
+        if depth > _ORDERED_DEPTH:
+            return {}
+        known = fields(schema, root)
+        if not known:
+            items = [layer["items"] for layer in layers(schema, root) if "items" in layer]
+            return self._order_of(root, items[0], depth + 1) if items else {}
+        order = {key: self._named(self._order_of(root, spec, depth + 1)) for key, spec in known.items()}
+        alphabetical = list(order) == sorted(order) and set(order.values()) == {"value"}
+        return {} if alphabetical else order
+
+    def _named(self, order: dict[str, str]) -> str:
+        return self._orders.setdefault(tuple(order.items()), f"value {len(self._orders)}")
+
+    def _helpers(self) -> Code:
+        markers = [marker for marker in self._fmt.escaper.markers if marker[0].isascii()]
+        by_size: dict[int, list[str]] = {}
+        for marker in markers:
+            by_size.setdefault(len(marker.encode()), []).append(quote(marker))
+        environment = jinja2.Environment(
+            "[%", "%]", "[[", "]]", "[#", "#]", trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+        )
+        environment.filters["quote"] = quote
+        source = Path(__file__).with_name("modelfile.jinja").read_text(encoding="utf-8")
+        helpers = environment.from_string(source).render(
+            markers=by_size,
+            trimmers=self._trimmers,
+            first_characters=sorted({marker[0] for marker in markers}),
+            style=self._layout.tool_style,
+            escapes=self._layout.pairs.escapes if self._layout.pairs else None,
+            bare_tool=self._layout.bare_tool,
+        )
+        return [line for line in helpers.splitlines() if line.strip()]
+
+
+def _members(order: dict[str, str], between: str, member: Code) -> Code:
+    """Runs `member` for each `$key` and `$value` of the mapping `$`: in this order, and then alphabetically."""
+    body = block("if $more", text(between)) + action("$more = true") + member
+    each = block("range $key, $value := $", body)
+    if order:
+        ranks = {f"eq $key {quote(key)}": action(f"$rank = {rank}") for rank, key in enumerate(order)}
+        ranked = action(f"$rank := {len(order)}") + cases(ranks, []) + block("if eq $rank $pass", body)
+        each = block(f"range $pass := {len(order) + 1}", block("range $key, $value := $", ranked))
+    return action("$more := false") + each
+
+
+def _value_of_key(order: dict[str, str], usual: str) -> Code:
+    return switch("$key", {key: action(f'template "{name}" $value') for key, name in ({"": usual} | order).items()})
+
+
+def _between(around: tuple[str, str], code: Code) -> Code:
+    return text(around[0]) + code + text(around[1])
+
+
+def _constants(variable: str, spellings: tuple[str, ...]) -> dict[str, Code]:
+    spelt = zip(("true", "false", "null"), spellings, strict=True)
+    return {f'eq (json {variable}) "{name}"': text(written) for name, written in spelt if written != name}
+
+
+def _value(name: str, order: dict[str, str], notation: Notation | None) -> Code:
+    """Writes a value in this notation, or as Python writes JSON. Go's own JSON has no spaces, and escapes `<`."""
+    if notation:
+        key = _between(notation.around_key, action("$key"))
+        string = _between(notation.around_text, action('template "prose" .'))
+    else:
+        key = action('template "string" $key') + text(": ")
+        string = action('template "string" .')
+    comma = notation.comma if notation else ", "
+    item = block("if $index", text(comma)) + action(f'template "{name}" $item')
+    member = key + _value_of_key(order, "json" if name == "json" else "value")
+    branches = {
+        'eq $type "string"': string,
+        'eq $type "[]interface {}" "[]string" "api.PropertyType"': _between(
+            ("[", "]"), block("range $index, $item := .", item)
+        ),
+        'eq $type "bool" "float64" "<nil>"': cases(
+            _constants(".", notation.constants) if notation else {}, action("json .")
+        ),
+    }
+    return action('$type := printf "%T" .') + cases(branches, _between(("{", "}"), _members(order, comma, member)))
+
+
+def _pairs(pairs: Pairs, order: dict[str, str]) -> Code:
+    string = _between(pairs.around_text, action('template "escaped" $value'))
+    other = _between(pairs.around_other, cases(_constants("$value", pairs.constants), _value_of_key(order, "value")))
+    member = text(pairs.lead) + action("$key") + cases({'eq (printf "%T" $value) "string"': string}, other)
+    return _members(order, pairs.between, member)
+
+
+def _seen(tool: Tool) -> str:
+    """What `_SEEN` gives for this tool. It holds only what every release of Ollama passes on alike."""
+    parts = [tool.name, tool.description, *(tool.schema.get("required") or [])]
+    for name, spec in sorted((tool.schema.get("properties") or {}).items()):
+        spec = spec if isinstance(spec, dict) else {}
+        kinds = spec.get("type") or []
+        parts += [name, spec.get("description") or "", *([kinds] if isinstance(kinds, str) else kinds)]
+        parts += [option for option in spec.get("enum") or [] if isinstance(option, str)]
+    return "|".join(map(str, parts))
+
+
+_SEEN = [
+    *action('$seen := print $tool.Function.Name "|" $tool.Function.Description'),
+    *block("range $tool.Function.Parameters.Required", action('$seen = print $seen "|" .')),
+    *block(
+        "range $name, $spec := $tool.Function.Parameters.Properties",
+        [
+            *action('$seen = print $seen "|" $name "|" $spec.Description'),
+            *block("range $spec.Type", action('$seen = print $seen "|" .')),
+            *block("range $spec.Enum", block('if eq (printf "%T" .) "string"', action('$seen = print $seen "|" .'))),
+        ],
+    ),
+]

@@ -1,0 +1,70 @@
+"""Writes the files of an export that a loader reads: the tokenizer, and the adapter or the merged model."""
+
+import shutil
+from pathlib import Path
+
+from transformers import GenerationConfig, PreTrainedModel
+from transformers.utils import cached_file
+
+from tooltune.config import ModelConfig
+from tooltune.files import read_json, write_json
+from tooltune.generation import models
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.models import LoadedModel
+
+
+def write_tokenizer(loaded: LoadedModel, folder: Path) -> None:
+    """With the stop tokens, and without the paths that it was loaded from."""
+    GenerationConfig(eos_token_id=loaded.stops, pad_token_id=loaded.stops[0]).save_pretrained(folder)
+    loaded.tokenizer.save_pretrained(folder)
+    settings = read_json(folder / "tokenizer_config.json")
+    private = [key for key, value in settings.items() if key.endswith(("_file", "_path")) and isinstance(value, str)]
+    write_json(folder / "tokenizer_config.json", {key: value for key, value in settings.items() if key not in private})
+
+
+def write_adapter(adapter: Path, base_name: str, folder: Path) -> None:
+    shutil.copyfile(adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+    settings = read_json(adapter / "adapter_config.json")
+    write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": base_name})
+
+
+def write_merged(loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
+    """Into a folder that has the tokenizer. The loaded model is used up."""
+    model = loaded.model
+    if spec.model.bits:
+        # Into the weights that the adapter was trained against, widened again. Rounding them back would lose it.
+        assert spec.adapter is not None
+        base = models.load_base(spec.model, loaded.tokenizer, model.device)
+        model = models.with_adapter(base.dequantize(), spec.adapter)
+    merged = model.merge_and_unload()
+    merged.generation_config = GenerationConfig.from_pretrained(folder)
+    merged.config.name_or_path = ""
+    merged.save_pretrained(folder)
+    _restore_config(merged, spec.model, folder)
+
+
+def _restore_config(merged: PreTrainedModel, base: ModelConfig, folder: Path) -> None:
+    """transformers saves a config in its newest spelling, which other programs misread. The base model's is kept."""
+    file = base_file(base, "config.json")
+    original = read_json(file) if file else {}
+    if not file or type(merged).__name__ not in (original.get("architectures") or ()):
+        return  # Only a part of that model was loaded, such as the text half.
+    settings = {key: value for key, value in original.items() if key not in ("_name_or_path", "quantization_config")}
+    text_settings = dict(settings.get("text_config") or settings)
+    for key in ("vocab_size", "tie_word_embeddings"):  # A token that was added changes these.
+        if key in text_settings:
+            text_settings[key] = getattr(merged.config.get_text_config(), key, text_settings[key])
+    settings |= {"text_config": text_settings} if settings.get("text_config") else text_settings
+    if settings == original:
+        shutil.copyfile(file, folder / "config.json")
+    else:
+        write_json(folder / "config.json", settings)
+
+
+def base_file(base: ModelConfig, name: str) -> Path | None:
+    """A file of the base model, if it has one of that name."""
+    try:
+        found = cached_file(str(Path(base.name).expanduser()), name, revision=base.revision)
+    except OSError:
+        return None
+    return Path(found) if found else None
