@@ -1,8 +1,11 @@
 """Runs the manual's `sh` blocks and its agent example, at a tiny size. `bash` blocks need more than a test has."""
 
+import json
 import re
 import shlex
 from pathlib import Path
+
+from tests import tiny
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,6 +29,22 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
     (code,) = blocks("docs/python.md", "python")
     exec(code.replace("runs/first", str(tuned)), {})
     assert capsys.readouterr().out.strip()
+
+
+def test_the_architecture_page_follows_a_real_trace(cli, tmp_path):
+    (record,) = blocks("docs/architecture.md", "json")
+    tiny.write("traces.jsonl", [json.loads(record)])
+    base = tiny.save_model(tmp_path / "base", template=None, eos="<|endoftext|>")
+    shown = cli("inspect", "traces.jsonl", "--model", base, "--show", "1").out
+    assert blocks("docs/architecture.md", "text")[1].strip() in shown
+
+
+def test_the_example_environment_passes_with_a_model_that_knows_the_sum(tuned):
+    (code,) = blocks("docs/architecture.md", "python")
+    names = {}
+    exec(code.replace("runs/first", str(tuned)), names)
+    (episode,) = names["episodes"]
+    assert episode.verdict.strict and episode.trace.turns == tiny.LESSONS[0].turns
 
 
 def test_links_lead_somewhere():
