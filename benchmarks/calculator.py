@@ -4,7 +4,10 @@ import argparse
 import re
 from pathlib import Path
 from random import Random
-from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from langchain_core.messages import BaseMessage
+from langgraph.graph.state import CompiledStateGraph
 
 from benchmarks.common import MODEL, report
 from tooltune import ChatTooltune, create_agent
@@ -16,34 +19,43 @@ from tooltune.generation.batch import Row
 from tooltune.generation.decoding import decode
 from tooltune.scoring.stats import wilson
 from tooltune.tools.calculator import add, multiply
+from tooltune.trace import Json
 
 EXAMPLE = "5 x 8 + 100 + (4 + 2) x 10"
 
 
-def _scored(expressions: list[str], answers: list[str]) -> dict[str, Any]:
+def _scored(expressions: list[str], answers: list[str]) -> Json:
     """An answer is right if the last number in it is."""
-    last = [re.findall(r"\d+", answer.replace(",", ""))[-1:] for answer in answers]
-    right = sum(found == [solve(text).turns[-1].content] for text, found in zip(expressions, last, strict=True))
-    return {
-        "correct": right,
-        "total": len(expressions),
-        "interval": [round(100 * end) for end in wilson(right, len(expressions))],
-    }
+    right = 0
+    for text, answer in zip(expressions, answers, strict=True):
+        numbers = re.findall(r"\d+", answer.replace(",", ""))
+        right += numbers[-1:] == [solve(text).turns[-1].content]
+    interval = [round(100 * end) for end in wilson(right, len(expressions))]
+    return {"correct": right, "total": len(expressions), "interval": interval}
 
 
-def through_agent(agent: Any, expressions: list[str]) -> dict[str, Any]:
+def _shown(message: BaseMessage) -> list[str] | str:
+    calls = [f"{call['name']}{tuple(call['args'].values())}" for call in getattr(message, "tool_calls", ())]
+    return calls or message.text
+
+
+def through_agent(agent: CompiledStateGraph, expressions: list[str]) -> Json:
     inputs = [{"messages": [("user", f"What is {text}?")]} for text in [*expressions, EXAMPLE]]
-    *states, shown = agent.batch(inputs, {"max_concurrency": len(inputs)})
+    *states, example = agent.batch(inputs, {"max_concurrency": len(inputs)})
     ends = [state["messages"][-1] for state in states]
     answers = [end.text if end.response_metadata["finish_reason"] == "stop" else "" for end in ends]
-    steps = [
-        [f"{call['name']}{tuple(call['args'].values())}" for call in getattr(each, "tool_calls", ())] or each.text
-        for each in shown["messages"]
-    ]
-    return _scored(expressions, answers) | {"example": steps}
+    return _scored(expressions, answers) | {"example": [_shown(message) for message in example["messages"]]}
 
 
-def without_tools(expressions: list[str]) -> dict[str, Any]:
+def unseen_expressions(count: int) -> list[str]:
+    rng = Random("test")
+    distinct: dict[str, None] = {}
+    while len(distinct) < count:
+        distinct[expression(rng, held_out=True)] = None
+    return list(distinct)
+
+
+def without_tools(expressions: list[str]) -> Json:
     """In the model's own chat template, with room to work the sum out."""
     loaded = models.load(ModelSpec(ModelConfig(MODEL), TargetConfig()))
     chats = [[{"role": "user", "content": f"What is {text}?"}] for text in [*expressions, EXAMPLE]]
@@ -55,17 +67,13 @@ def without_tools(expressions: list[str]) -> dict[str, Any]:
 
 
 def main() -> None:
-    from huggingface_hub import try_to_load_from_cache
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    rng, unseen = Random("test"), dict[str, None]()
-    while len(unseen) < arguments.count:
-        unseen[expression(rng, held_out=True)] = None
-    expressions, tools = list(unseen), [add, multiply]
+    expressions = unseen_expressions(arguments.count)
+    tools = [add, multiply]
     tuned = ChatTooltune(model=arguments.run, max_new_tokens=96)
     results = {"tuned": through_agent(create_agent(tuned, tools, max_steps=6), expressions)}
     print(results, flush=True)

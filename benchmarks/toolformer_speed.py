@@ -2,10 +2,12 @@
 
 import argparse
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
@@ -19,23 +21,28 @@ from tooltune.toolformer.wire import Candidate, Wire
 
 
 @torch.no_grad()
-def direct_loss(model: Any, wire: Wire, ids: list[int], before: str, position: int) -> float:
+def direct_loss(model: PreTrainedModel, wire: Wire, ids: list[int], before: str, position: int) -> float:
     """L(z) by its definition: one whole forward pass over z and the text."""
     lead = wire.start + wire.encode(before.lstrip())
     tokens = torch.tensor(lead + ids, device=model.device)
-    losses = torch.nn.functional.cross_entropy(
-        model(tokens[None], use_cache=False).logits[0, :-1].float(), tokens[1:], reduction="none"
-    )
+    logits = model(tokens[None], use_cache=False).logits[0, :-1].float()
+    losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+    from_position = losses[len(lead) + position - 1 :].tolist()
     weights = [max(0.0, 1 - 0.2 * t) for t in range(100)]
-    return sum(
-        weight * float(loss) for weight, loss in zip(weights, losses[len(lead) + position - 1 :], strict=False)
-    ) / sum(weights)
+    return sum(weight * loss for weight, loss in zip(weights, from_position, strict=False)) / sum(weights)
 
 
-def direct_gain(model: Any, wire: Wire, ids: list[int], call: Candidate) -> float:
+def direct_gain(model: PreTrainedModel, wire: Wire, ids: list[int], call: Candidate) -> float:
     befores = ("", wire.written(call, with_result=False), wire.written(call))
     nothing, bare, helped = (direct_loss(model, wire, ids, before, call.position) for before in befores)
     return min(nothing, bare) - helped
+
+
+@contextmanager
+def _timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    seconds[name] += time.perf_counter() - started
 
 
 def main() -> None:
@@ -46,26 +53,27 @@ def main() -> None:
     arguments = parser.parse_args()
     config = ToolformerConfig(k=4, m=4)
     loaded = models.load(ModelSpec(ModelConfig("HuggingFaceTB/SmolLM2-135M"), TargetConfig()))
-    wire, (tool,) = Wire(loaded.tokenizer, config.markers), load_tools(config)
-    seconds, count, worst, agreed = dict.fromkeys(("sampling", "filter", "direct_filter"), 0.0), 0, 0.0, 0
+    wire = Wire(loaded.tokenizer, config.markers)
+    (tool,) = load_tools(config)
+    seconds = {"sampling": 0.0, "filter": 0.0, "direct_filter": 0.0}
+    same_decisions = []
+    differences = [0.0]
     with for_inference(loaded.model):
         annotator = Annotator(loaded.model, wire, [tool], config, 0)
         for text in read_texts(arguments.text, arguments.texts)[0]:
-            ids, marks = wire.encode(text.text)[: config.max_text_tokens], [time.perf_counter()]
-            calls, _ = annotator.candidates(annotator.proposers[0], ids, text, 0)
-            marks.append(time.perf_counter())
-            gains = annotator.filter.gains(ids, calls, tool.tau_f)
-            marks.append(time.perf_counter())
-            direct = {call: direct_gain(loaded.model, wire, ids, call) for call in calls}
-            for name, start, end in zip(seconds, marks, [*marks[1:], time.perf_counter()], strict=True):
-                seconds[name] += end - start
-            count += len(calls)
-            agreed += sum((gains.get(call, -1) >= tool.tau_f) == (gain >= tool.tau_f) for call, gain in direct.items())
-            worst = max([worst, *(abs(gain - direct[call]) for call, gain in gains.items())])
+            ids = wire.encode(text.text)[: config.max_text_tokens]
+            with _timed(seconds, "sampling"):
+                calls, _ = annotator.candidates(annotator.proposers[0], ids, text, 0)
+            with _timed(seconds, "filter"):
+                gains = annotator.filter.gains(ids, calls, tool.tau_f)
+            with _timed(seconds, "direct_filter"):
+                direct = {call: direct_gain(loaded.model, wire, ids, call) for call in calls}
+            same_decisions += [(gains.get(call, -1) >= tool.tau_f) == (direct[call] >= tool.tau_f) for call in calls]
+            differences += [abs(gain - direct[call]) for call, gain in gains.items()]
     results = {
-        "calls": count,
-        "same_decisions": agreed,
-        "largest_difference": worst,
+        "calls": len(same_decisions),
+        "same_decisions": sum(same_decisions),
+        "largest_difference": max(differences),
         "seconds": {name: round(value, 1) for name, value in seconds.items()},
         "filter_speed_up": round(seconds["direct_filter"] / seconds["filter"], 2),
         # Both sides get the batched sampling, which favours the direct one.

@@ -170,3 +170,8 @@ def test_own_traces_give_match_names_and_f1():
     assert own.judge(item, Reply("", (rome, oslo))).strict
     half = own.judge(item, Reply("", (oslo, Call("weather", {"city": "Bern"}))))
     assert (half.error, half.measures) == ("wrong value", {"tool_name_accuracy": 1.0, "argument_f1": 0.5})
+
+
+def test_scores_are_printed_on_a_terminal_that_has_only_ascii(tmp_path):
+    tiny.write(tmp_path / "predictions.jsonl", [{"id": "irrelevance_1", "calls": []}])
+    assert "100.0" in tiny.run("score", "predictions.jsonl", cwd=tmp_path, PYTHONIOENCODING="ascii").stdout

@@ -173,6 +173,11 @@ def test_gsm8ks_marks_are_removed(tmp_path):
     assert text.text == "Q?\nSo 4/2 = 2.\nThe answer is 2."
 
 
+def test_an_empty_text_file_is_refused(cli):
+    Path("empty.txt").touch()
+    assert "empty.txt is empty" in cli("toolformer", "toolformer.text=empty.txt", code=2).err
+
+
 ECHO = '''
 import os
 from tooltune.toolformer.sampling import Proposer

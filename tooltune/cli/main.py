@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import sys
@@ -56,6 +57,8 @@ def main(argv: list[str] | None = None) -> int:
     """Runs one command, and gives its exit code."""
     arguments = parser.parse(sys.argv[1:] if argv is None else argv)
     set_up_logging()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal that lacks a character must not end the command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _run(arguments)
     except (UsageError, RunError, Stopped) as error:

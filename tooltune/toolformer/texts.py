@@ -56,6 +56,8 @@ def read_texts(name: str | Path, limit: int | None = None) -> tuple[list[Text], 
         else:
             date = str(row["date"]) if isinstance(row, dict) and row.get("date") else None
             texts.append(Text(text.strip(), position, date))
+    if not ledger.read:
+        raise UsageError(f"{name} is empty. Give one text on each line, or JSON Lines with a text field.")
     ledger.kept = len(texts)
     ledger.require_some()
     return texts, ledger
