@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests import tiny
 from tooltune import files, runs
 from tooltune.errors import is_disk_full
 from tooltune.evaluation.engine import Evaluator
+from tooltune.generation import models
 from tooltune.records import LossPoint, RunRecord, Status
 from tooltune.runs import Run
 from tooltune.training.trainer import TreeTrainer
@@ -63,6 +65,20 @@ def test_an_evaluation_during_training_loses_nothing_of_either(cli, tuned, lesso
     )
     training.save()
     assert tiny.metrics("run") == after_eval and len(after_eval["evals"]) == 1
+
+
+def test_a_newer_adapter_is_never_scored_under_the_older_ones_name(cli, tuned, lessons, monkeypatch):
+    shutil.copytree(tuned, "run")
+    load = models.load
+
+    def load_after_the_next_epoch(*arguments):
+        newer = {name: 2 * weight for name, weight in tiny.weights(tuned).items()}
+        save_file(newer, "run/adapter/adapter_model.safetensors")
+        return load(*arguments)
+
+    monkeypatch.setattr(models, "load", load_after_the_next_epoch)
+    assert "was replaced" in cli("eval", "run", f"eval.path={lessons}", code=1).err
+    assert tiny.metrics("run") == tiny.metrics(tuned)
 
 
 def test_a_folder_in_training_is_refused_to_a_second_command(cli, short, tmp_path, monkeypatch):

@@ -111,5 +111,6 @@ def read_journal(path: Path) -> list[Any]:
 
 
 def append_journal(path: Path, rows: Iterable[object]) -> None:
+    """Adds rows to a JSON Lines file. `read_journal` gets over a kill in the middle."""
     with path.open("a", encoding="utf-8") as file:
         file.writelines(dumps(row) + "\n" for row in rows)

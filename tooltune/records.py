@@ -101,6 +101,7 @@ class EvalRecord(Record):
 
 
 def epoch_eval_name(epoch: int, own_traces: bool) -> str:
+    """The name under which the epoch hook saves an evaluation."""
     prefix = "own-" if own_traces else ""
     return f"{prefix}epoch-{epoch}"
 
@@ -126,6 +127,8 @@ class ScoringFailure(Record):
 
 
 class StartingModel(Record):
+    """The model that training began from. `revision` is the commit, if it came from the Hub."""
+
     name: str
     revision: str | None
 

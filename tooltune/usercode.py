@@ -9,6 +9,7 @@ from tooltune.errors import UsageError, first_line
 
 
 def import_file(name: str) -> ModuleType:
+    """Runs the file as a module. A failure inside it is the user's to mend."""
     path = Path(name).expanduser().resolve()
     spec = importlib.util.spec_from_file_location(f"tooltune_user_{path.stem}", path) if path.is_file() else None
     if spec is None or spec.loader is None:

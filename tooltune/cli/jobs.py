@@ -97,6 +97,7 @@ class Command:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Composes the recipe and the settings, and runs the job or the sweep."""
     words = list(arguments.words)
     first = words.pop(0) if words and not _is_setting(words[0]) else None
     if stray := [word for word in words if not _is_setting(word)]:

@@ -29,6 +29,7 @@ def find(name: str) -> Path:
 
 
 def load(path: Path) -> dict[str, Any]:
+    """The settings in a recipe file."""
     import yaml
     from omegaconf import OmegaConf
 
@@ -44,6 +45,7 @@ def load(path: Path) -> dict[str, Any]:
 
 
 def show(arguments: argparse.Namespace) -> None:
+    """Prints the named recipe, or lists them all."""
     if arguments.name:
         print(find(arguments.name).read_text(encoding="utf-8"), end="")
         return

@@ -1,20 +1,20 @@
 """`tooltune eval`: scores a base model, an adapter or an endpoint."""
 
-from collections.abc import Collection
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tooltune import ranks as launch
-from tooltune.config import Config, EvalConfig, ModelConfig, TargetConfig
-from tooltune.errors import UsageError
+from tooltune.config import Config, EndpointConfig, EvalConfig, ModelConfig, TargetConfig
+from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
 from tooltune.evaluation.suite import Suite
 from tooltune.formats.base import EDITION
 from tooltune.generation import adapters
 from tooltune.generation.adapters import ModelSpec, edition_in
-from tooltune.generation.request import PolicySource
+from tooltune.generation.request import Policy, PolicySource
 from tooltune.records import EvalRecord, RunRecord, ScoredModel
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
@@ -30,16 +30,35 @@ class Evaluation:
     records: list[EvalRecord]
 
 
+@dataclass(frozen=True)
+class _UnchangedAdapter:
+    """A run that is still training may replace its adapter between our naming the evaluation and loading it."""
+
+    source: PolicySource
+    spec: ModelSpec
+    subject: ScoredModel
+    collective = False
+
+    @contextmanager
+    def open(self) -> Iterator[Policy]:
+        with self.source.open() as policy:
+            if identify(self.spec, EndpointConfig()) != self.subject:
+                raise RunError(f"{self.spec.adapter} was replaced while this command ran. Repeat it.")
+            yield policy
+
+
 def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -> Evaluation:
     """`chosen` are the keys that the user set, which must agree with an adapter's own."""
     _refuse_settings(config, source)
     ranks = launch.current()
     spec = ranks.each(lambda: _find_model(source, config.model, config.target, set(chosen)))
     spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))
+    subject = identify(spec, config.eval.endpoint)
     policy, on_cpu = ranks.each(lambda: _policy_source(spec, config.eval))
+    if spec.adapter:
+        policy = _UnchangedAdapter(policy, spec, subject)
     benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu, config.data.tools).benchmarks(config.eval.split))
     evaluator = ranks.each(lambda: Evaluator(config.eval, ranks))
-    subject = identify(spec, config.eval.endpoint)
     snapshot = _snapshot(source, spec, subject)
     settings = asdict(replace(config, model=spec.model, target=spec.target))
     run = ranks.once(lambda: _results_folder(config.output_dir, source, subject, settings))

@@ -46,6 +46,7 @@ def evaluation_name(
 
 
 def item_text(item: Item) -> str:
+    """The text that stands for an item in the hash."""
     return (
         f"Item(id={item.id!r}, category={item.category!r}, "
         f"tools={_tools_text(item.tools)}, turns={_turns_text(item.turns)}, "

@@ -66,6 +66,7 @@ class Section:
 
 
 def write(runs: Sequence[Run], path: Path) -> None:
+    """Writes the report on these runs."""
     named = list(zip(_names(runs), runs, strict=True))
     reports = [_data_report(run) for run in runs]
     summaries = [data_tables.data_summary(report) if report else "" for report in reports]

@@ -73,6 +73,7 @@ def describe(record: EvalRecord) -> str:
 
 
 def model_label(record: EvalRecord) -> str:
+    """What heads this evaluation's columns."""
     if record.variant:
         return record.variant
     if record.epoch is None:
@@ -119,6 +120,7 @@ def comparable(records: Sequence[EvalRecord]) -> dict[str, list[EvalRecord]]:
 
 
 def show_scores(records: Sequence[EvalRecord]) -> None:
+    """One table for each set of items, with the models side by side."""
     test_parts = [
         record.model_copy(update={"split": "test", "categories": record.test_part})
         for record in records

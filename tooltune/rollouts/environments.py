@@ -26,6 +26,8 @@ class Environment(Protocol):
 
 @dataclass(frozen=True)
 class Task:
+    """Something to attempt. The `id` is unique among the tasks of a rollout."""
+
     id: str
     make_environment: Callable[[], Environment]
 

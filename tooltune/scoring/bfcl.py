@@ -100,6 +100,7 @@ class Bfcl:
 
 @cache
 def load(folder: str | None) -> Bfcl:
+    """The data in this folder or wheel, or with none, in the official wheel. It is read once for each process."""
     return Bfcl(folder)
 
 

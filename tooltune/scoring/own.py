@@ -9,6 +9,7 @@ from tooltune.trace import Call, Json, Reply, Trace
 
 
 def benchmark(traces: Sequence[Trace], limit: int | None) -> Benchmark:
+    """At most `limit` of the traces' steps, as a fixed sample."""
     items = [_item(number, trace, turn) for number, trace in enumerate(traces) for turn in trace.targets]
     sample = fixed_sample(items, limit)
     return Benchmark(OWN_TRACES, "held-out", sample, judge, sampled=len(sample) < len(items))

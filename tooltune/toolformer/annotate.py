@@ -54,6 +54,8 @@ class Annotation:
 
 
 class Annotator:
+    """Annotates one text at a time with all the tools. Each place keeps at most its best call."""
+
     def __init__(
         self, model: PreTrainedModel, wire: Wire, tools: Sequence[TextTool], config: ToolformerConfig, seed: int
     ) -> None:

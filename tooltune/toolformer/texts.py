@@ -17,6 +17,8 @@ SAMPLE = Path(__file__).parent / "data" / "sample.txt"
 
 @dataclass(frozen=True)
 class Text:
+    """`position` says where in its file it stands, and `date` when it was written."""
+
     text: str
     position: str
     date: str | None = None

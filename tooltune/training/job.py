@@ -56,6 +56,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Job:
+    """A setup at work in its run folder."""
+
     setup: Setup
     ranks: Ranks
     run: Run
