@@ -1,6 +1,8 @@
 """The Python interface does what the command line does."""
 
+import inspect
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from datasets import Dataset
 import tooltune
 from tests import tiny
 from tooltune.files import dumps
+from tooltune.shipping.export import Options
 from tooltune.training.trainer import TreeTrainer
 
 # Neither Hydra nor a table may change this text.
@@ -80,3 +83,18 @@ def test_evaluate_takes_paths_and_rows(tuned, lessons, tmp_path):
     for number, path in enumerate([lessons, ROWS[:5]]):
         folder = tooltune.evaluate(tuned, eval={"path": path, "max_new_tokens": 80}, output_dir=tmp_path / str(number))
         assert tiny.metrics(folder)["evals"][0]["categories"]["own"]["strict"] == 7
+
+
+def test_export_writes_what_the_command_does(cli, tuned):
+    cli("export", tuned, "-o", "by-command", "--merge")
+    folder = tooltune.export(tuned, Path("by-python"), merge=True)
+    written = {file.name: file.read_bytes() for file in folder.iterdir()}
+    assert "model.safetensors" in written
+    assert written == {file.name: file.read_bytes() for file in Path("by-command").iterdir()}
+    with pytest.raises(tooltune.UsageError, match="q9"):
+        tooltune.export(tuned, "other", gguf="q9")
+
+
+def test_export_takes_every_option_of_the_command():
+    keywords = inspect.signature(tooltune.export).parameters
+    assert {name: keywords[name].default for name in list(keywords)[2:]} == asdict(Options())

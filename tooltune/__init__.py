@@ -5,7 +5,7 @@ from typing import Any
 
 from tooltune.errors import UsageError, require_extra
 
-__all__ = ["ChatTooltune", "UsageError", "create_agent", "evaluate", "read_traces", "train"]  # noqa: F822
+__all__ = ["ChatTooltune", "UsageError", "create_agent", "evaluate", "export", "read_traces", "train"]  # noqa: F822
 
 
 def read_traces(paths: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
@@ -44,7 +44,39 @@ def evaluate(source: str | Path | None = None, **settings: Any) -> Path:
     return command.evaluate(checked(Config, settings), name, chosen=flatten(settings)).run.path
 
 
+def export(
+    run: str | Path,
+    folder: str | Path,
+    *,
+    merge: bool = False,
+    gguf: str | None = None,
+    traces: str | Path | None = None,
+    pin_tools: bool = True,
+    check_runtimes: bool = True,
+    tolerance: float | None = None,
+    base_model: str | None = None,
+    trust_remote_code: bool = False,
+) -> Path:
+    """Runs `tooltune export`, whose flags these are. Gives the folder, which appears only if the checks pass."""
+    from tooltune.shipping import export as exporting
+
+    options = exporting.Options(
+        merge=merge,
+        gguf=gguf,
+        traces=traces,
+        pin_tools=pin_tools,
+        check_runtimes=check_runtimes,
+        tolerance=tolerance,
+        base_model=base_model,
+        trust_remote_code=trust_remote_code,
+    )
+    path = Path(folder).expanduser()
+    exporting.export(str(run), path, options)
+    return path
+
+
 def __getattr__(name: str) -> Any:
+    """The agent's two names need an extra, so they are imported on first use."""
     import importlib
 
     if module := {"create_agent": "graph", "ChatTooltune": "chat_model"}.get(name):

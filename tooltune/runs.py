@@ -57,11 +57,6 @@ class Run:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
-    @property
-    def metrics(self) -> Json:
-        """The former interface, until its callers read `record`."""
-        return self.record.to_json()
-
     def eval_folder(self, name: str) -> Path:
         return self.path / "eval" / name
 

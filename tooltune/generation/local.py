@@ -133,18 +133,3 @@ class LocalSource:
         loaded = self.loaded()
         with for_inference(loaded.model):
             yield LocalPolicy(loaded, self._batch_size)
-
-
-class LocalGenerator(LocalPolicy):
-    """The former interface, until its callers put their settings in `Request.sampling`."""
-
-    def __init__(self, loaded: LoadedModel, max_new_tokens: int = 512, batch_size: int = 32) -> None:
-        super().__init__(loaded, batch_size)
-        self._limit = max_new_tokens
-
-    def row(self, request: Request, limit: int | None = None, sample: Chooser | None = None) -> Row:
-        row = super().row(replace(request, sampling=replace(request.sampling, max_new_tokens=limit or self._limit)))
-        if sample:
-            guide = self.loaded.guide
-            row.choose = guide.chooser(request.tools, request.constraint, sample) if request.constraint else sample
-        return row

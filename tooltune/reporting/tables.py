@@ -108,7 +108,6 @@ def _category_rows(category: str, side_by_side: Sequence[Counts]) -> list[list[s
 
 def comparable(records: Sequence[EvalRecord]) -> dict[str, list[EvalRecord]]:
     """Groups the evaluations that can share a table, under its title."""
-    records = [EvalRecord.model_validate(record) for record in records]  # Until the model card passes records.
     groups: dict[tuple[str, str], list[EvalRecord]] = {}
     for record in records:
         groups.setdefault((describe(record), ", ".join(record.categories)), []).append(record)
