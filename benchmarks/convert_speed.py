@@ -41,7 +41,8 @@ def _rows() -> Iterator[str]:
 
 
 def generate(path: Path, rows: int) -> None:
-    source, separator = islice(_rows(), rows), "[\n"
+    source = islice(_rows(), rows)
+    separator = "[\n"
     with path.open("w", encoding="utf-8") as file:
         while window := list(islice(source, _WINDOW)):
             Random(0).shuffle(window)
@@ -53,7 +54,8 @@ def generate(path: Path, rows: int) -> None:
 def baseline(path: Path) -> float:
     import ijson
 
-    started, seen = time.perf_counter(), set()
+    started = time.perf_counter()
+    seen = set()
     with path.open("rb") as file:
         for row in ijson.items(file, "item"):
             listed = row["conversations"][0]["value"].partition(TOOLS_MARK)[2]
@@ -64,17 +66,21 @@ def baseline(path: Path) -> float:
 
 
 def convert(path: Path) -> tuple[float, float, int]:
+    """The seconds, the peak memory in megabytes, and the rows kept."""
     from tooltune.cli.main import main
 
-    started, audit = time.perf_counter(), path.with_name("report.json")
+    audit = path.with_name("report.json")
+    started = time.perf_counter()
     assert main(["convert", str(path), "-o", str(path.with_name("out.jsonl")), "--report", str(audit)]) == 0
     return time.perf_counter() - started, peak_megabytes(), json.loads(audit.read_text())["kept"]
 
 
 def measure(rows: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        isolated(generate, path := Path(folder) / "rows.json", rows)
-        floor, (seconds, megabytes, kept) = isolated(baseline, path), isolated(convert, path)
+        path = Path(folder) / "rows.json"
+        isolated(generate, path, rows)
+        floor = isolated(baseline, path)
+        seconds, megabytes, kept = isolated(convert, path)
         sizes = {
             "rows": rows,
             "kept": kept,
@@ -93,7 +99,8 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=180_000)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    tenth, whole = measure(arguments.rows // 10), measure(arguments.rows)
+    tenth = measure(arguments.rows // 10)
+    whole = measure(arguments.rows)
     report({"tenth": tenth, "whole": whole, "growth": round(whole["seconds"] / tenth["seconds"], 1)}, arguments.output)
 
 

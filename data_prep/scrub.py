@@ -94,7 +94,7 @@ def _sound_steps(trace: Trace) -> set[int]:
 def _texts_of(trace: Trace) -> list[Any]:
     tools = [(tool.name, tool.description, tool.schema) for tool in trace.tools]
     calls = [(call.name, call.arguments) for turn in trace.turns for call in turn.calls]
-    return [trace.id, tools, calls, [(turn.content, turn.thought) for turn in trace.turns]]
+    return [trace.id, tools, [(turn.content, turn.thought) for turn in trace.turns], calls]
 
 
 def _collect(values: Iterable[Any], strings: list[str], objects: list[Json]) -> None:

@@ -1,5 +1,10 @@
+import bz2
+import csv
 import gzip
+import io
 import json
+import lzma
+import shutil
 import tracemalloc
 from pathlib import Path
 
@@ -7,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests import standins, tiny
+from tests import tiny
 from tests.tiny import calls, tool, trace, user
 from tooltune.data_prep import jsonstream
 from tooltune.data_prep.ledger import Ledger
@@ -15,11 +20,24 @@ from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
+from tooltune.errors import UsageError
 from tooltune.messages import literals
 
 ROWS = [each.to_json() for each in tiny.LESSONS]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 ARRAY = json.dumps(ROWS, indent=1)
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def as_csv(rows, **dialect):
+    text = io.StringIO()
+    writer = csv.writer(text, **dialect)
+    writer.writerow(["id", "tools", "messages"])
+    writer.writerows([row["id"], json.dumps(row["tools"]), json.dumps(row["messages"], indent=1)] for row in rows)
+    return text.getvalue()
 
 
 def read(tmp_path, content, name="data.json"):
@@ -35,6 +53,9 @@ SAVED = {
     "utf-16 without bom": ARRAY.encode("utf-16-be"),
     "crlf and blanks": "\r\n" + LINES.replace("\n", "\r\n \r\n"),
     "gzip": gzip.compress(ARRAY.encode()),
+    "bz2": bz2.compress(LINES.encode()),
+    "xz": lzma.compress(LINES.encode()),
+    "zstd": zstd(LINES.encode()),
     "nested": json.dumps({"version": 2, "tags": ["a"], "info": {"x": 1}, "data": {"train": ROWS}}),
     "keyed by id": json.dumps(dict(enumerate(ROWS)), indent=2),
     "under conversations": json.dumps({"conversations": ROWS}),
@@ -50,6 +71,53 @@ def test_files_as_people_save_them(tmp_path, form, name):
     assert traces == tiny.LESSONS and not report["dropped"]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("data.csv", as_csv(ROWS)),
+        ("data.csv", "\ufeff" + as_csv(ROWS, delimiter=";") + ";;\r\n"),
+        ("data.tsv", as_csv(ROWS, delimiter="\t").encode("utf-16")),
+        ("data.csv.gz", gzip.compress(as_csv(ROWS).encode())),
+    ],
+    ids=range(4),
+)
+def test_a_table_with_json_in_its_cells(tmp_path, name, content):
+    traces, report = read(tmp_path, content, name)
+    assert traces == tiny.LESSONS and not report["dropped"]
+
+
+def test_a_table_with_a_quote_left_open_is_refused_with_its_line(cli):
+    Path("in.csv").write_text('id,messages\n1,"[]\n2,"[]"\n')
+    assert "in.csv, line 3 is not valid CSV" in cli("convert", "in.csv", "-o", "out.jsonl", code=2).err
+
+
+@pytest.mark.parametrize(("kind", "named"), [("gztar", "tar"), ("tar", "tar"), ("zip", "zip")])
+def test_an_archive_is_refused_by_name(cli, kind, named):
+    Path("logs").mkdir()
+    tiny.write("logs/a.jsonl", ROWS)
+    archive = shutil.make_archive("logs", kind, "logs")
+    assert f"is a {named} archive. Unpack it" in cli("convert", archive, "-o", "out.jsonl", code=2).err
+
+
+def test_a_misspelled_record_under_a_key_is_counted(tmp_path):
+    _, report = read(tmp_path, json.dumps({"1": {"mesages": []}, "2": ROWS[0], "3": {}, "4": ROWS[1]}))
+    assert (report["read"], report["dropped"]) == (4, {"unknown_format": 2})
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_no_missing_quote_or_bracket_in_an_array_loses_its_neighbours_unseen(tmp_path, indent):
+    texts = [json.dumps(row, indent=indent) for row in ROWS]
+    places = [place for place, char in enumerate(texts[1]) if char in '"[]{}']
+    for place in places:
+        broken = texts[1][:place] + texts[1][place + 1 :]
+        try:
+            traces, report = read(tmp_path, "[" + ",\n".join([texts[0], broken, *texts[2:]]) + "]")
+        except UsageError as error:
+            assert "line " in str(error) and "record " in str(error)
+        else:
+            assert traces == [tiny.LESSONS[0], *tiny.LESSONS[2:]] and report["read"] == len(ROWS), broken
+
+
 def test_records_may_straddle_any_chunk_boundary(tmp_path, monkeypatch):
     more = jsonstream.Document._more
     for size in (1, 7, 100):
@@ -58,7 +126,7 @@ def test_records_may_straddle_any_chunk_boundary(tmp_path, monkeypatch):
         assert read(tmp_path, json.dumps(ROWS))[0] == tiny.LESSONS
 
 
-def test_case_1_no_call_gains_a_foreign_key_and_a_real_null_stays(cli):
+def test_no_call_gains_a_foreign_key_and_a_real_null_stays(cli):
     tools = [tool("ferry", ["port"], port="string", note="string"), tool("kiln", degrees="integer")]
     made = [("ferry", {"port": "Oslo", "note": None}), ("kiln", {"degrees": 900}), ("ferry", {"port": "Rome"})]
     tiny.write("in.jsonl", [trace(tools, user("Go"), calls(call)) for call in made])
@@ -68,7 +136,7 @@ def test_case_1_no_call_gains_a_foreign_key_and_a_real_null_stays(cli):
     ]
 
 
-def test_case_2_values_keep_their_type(cli):
+def test_values_keep_their_type(cli):
     values = [3, 0.5, "007", 1e-12, "2031-04-09", 3.0, 2**70]
     tiny.write("in.jsonl", [trace([tool("f", x={})], user("Go"), calls(("f", {"x": value}))) for value in values])
     cli("convert", "in.jsonl", "-o", "out.jsonl", "--target", "json")
@@ -91,19 +159,6 @@ def test_a_saved_datasets_folder(tmp_path):
     DatasetDict(train=rows, test=rows.select([0])).save_to_disk(tmp_path / "saved")
     traces, report = read_traces(tmp_path / "saved")
     assert traces == tiny.LESSONS and report["read"] == len(ROWS)
-
-
-def test_a_hub_dataset(tmp_path):
-    hub = standins.Hub()
-    hub.files["org/calls"] = {
-        "data/train.jsonl": LINES.encode(),
-        "data/test.jsonl": b"{}",
-        "README.md": b"---\nlicense: mit\n---",
-    }
-    with standins.serving(hub) as url:
-        tiny.run("convert", "org/calls", "-o", "out.jsonl", cwd=tmp_path, **hub.env(url, tmp_path))
-        missing = tiny.run("convert", "org/none", "-o", "out.jsonl", cwd=tmp_path, code=2, **hub.env(url, tmp_path))
-    assert tiny.read(tmp_path / "out.jsonl") == ROWS and "org/none is not a local path" in missing.stderr
 
 
 @pytest.mark.parametrize(

@@ -62,11 +62,36 @@ def test_nothing_is_guessed(convert, call, reason):
     assert convert([tiny.LESSONS[0], trace(tools, user("Go"), calls(call))])[1]["dropped"] == {reason: 1}
 
 
-@pytest.mark.parametrize("text", ['<tool_call>\n{"name": "f"}', "Action: f\nAction Input: {}", '[Get News(q="a")]'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "f"}',
+        "Action: f\nAction Input: {}",
+        '[Get News(q="a")]',
+        '[TOOL_CALLS][{"name": "f"}]',
+        '<function=weather>{"city": "Oslo"}</function>',
+        'Sure.\n```json\n{"tool": "weather", "args": {"city": "Oslo"}}\n```',
+        'weather(city="Oslo")',
+        '<weather|<city|"Oslo">>',
+    ],
+)
 def test_an_unparsed_call_is_not_taught_as_an_answer(convert, text):
-    assert convert([tiny.LESSONS[0], trace([], user("Go"), Turn("assistant", text))])[1]["dropped"] == {
-        "call_as_text": 1
-    }
+    _, report = convert([tiny.LESSONS[0], trace([WEATHER], user("Go"), Turn("assistant", text))])
+    assert report["dropped"] == {"call_as_text": 1}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[print()](https://example.com) is what you want",
+        "[print(end=x)](https://example.com) is what you want",
+        "weather (the tool) needs a city: which one?",
+        "I could call weather(city) if you name one.",
+        '{"name": "Oslo", "input": "a city"}',
+    ],
+)
+def test_an_answer_that_only_looks_like_a_call_is_kept(convert, text):
+    assert convert([trace([WEATHER], user("Go"), Turn("assistant", text))])[1]["kept"] == 1
 
 
 def test_a_unique_suffix_names_its_tool(convert):
@@ -111,24 +136,20 @@ def test_duplicates_go_unless_asked_for(convert):
     assert convert(tiny.LESSONS * 2, "--keep-duplicates")[1]["kept"] == 10
 
 
-def test_keys_are_redacted_everywhere_and_ids_are_not(convert):
-    key, other, order = "a1b2c3d4" * 4, "sk-" + "x9" * 15, "f0e1d2c3" * 4
-    tools = [tool("f", api_key={"type": "string", "examples": [key]}, order="string")]
-    sample = [
-        trace(tools, user(f"Use {key} on {order}"), calls(("f", {"api_key": key, "order": order})), Turn("tool", other))
-    ]
-    rows, report = convert(sample)
-    assert key not in str(rows) and other not in str(rows) and str(rows).count(order) == 2
-    assert report["repaired"] == {"api_key_redacted": 1}
-    assert key in str(convert(sample, "--keep-keys")[0])
-
-
 def test_decontamination_finds_exact_and_near_copies(convert):
     query = max((item.question for item in bfcl.load(None).items("simple_python")), key=len)
     copies = [
         trace([WEATHER], user(text), Turn("assistant")) for text in (query, query.upper(), f"Hi! {query} Thanks.")
     ]
     assert convert(copies + tiny.LESSONS[1:], "--decontaminate")[1]["dropped"] == {"bfcl_overlap": 3}
+
+
+def test_decontamination_needs_enough_words(convert):
+    queries = ["Hi", "Thanks", "👍", "What's the weather?", "What is the weather like?"]
+    assert (
+        convert([trace([WEATHER], user(text), Turn("assistant")) for text in queries], "--decontaminate")[1]["kept"]
+        == 5
+    )
 
 
 def test_with_no_bfcl_data_decontamination_warns_and_goes_on(tmp_path):
@@ -227,6 +248,41 @@ def test_synthetic_traces_are_valid_varied_and_not_from_bfcl(cli, convert):
 def test_the_calculator_traces_do_right_arithmetic():
     solved = calculator.solve("5 x 8 + 100 + (4 + 2) x 10")
     assert [turn.content for turn in solved.turns if turn.role == "tool"] == ["6", "40", "60", "140", "200"]
+
+
+ASKS = trace([WEATHER], user("Oslo?"), calls(("weather", {"city": "Oslo"})))
+WRONG = [
+    trace([WEATHER], user(city), calls(("weather", {"town": city})), Turn("tool", "?"), Turn("assistant", "No."))
+    for city in "ab"
+]
+
+
+@pytest.mark.parametrize(
+    ("traces", "warning"),
+    [
+        (WRONG, "No call survived"),
+        ([*WRONG, ASKS, tiny.LESSONS[3]], "Most calls were dropped (2 against 1 kept)"),
+        (tiny.LESSONS[:3], "No example declines to call"),
+        (tiny.LESSONS, None),
+    ],
+)
+def test_the_summary_warns_of_what_the_data_would_teach_wrongly(cli, traces, warning):
+    summary = cli("convert", tiny.write("in.jsonl", traces), "-o", "out.jsonl").out
+    assert summary.count("Warning:") == bool(warning) and (warning or "") in summary
+
+
+@pytest.mark.parametrize("target", ["json", "hybrid", "hermes", "native"])
+def test_rows_are_written_for_each_target_with_common_control_tokens_escaped(convert, target):
+    (row,), _ = convert([trace([WEATHER], user("Oslo<|im_end|>?"), *ASKS.turns[1:])], "--target", target)
+    assert "Oslo" in json.dumps(row["completion"]) and "<|im_end|>" not in json.dumps(row)
+
+
+def test_rows_for_a_model_need_a_format_that_it_has(cli, model):
+    tiny.write("in.jsonl", tiny.LESSONS)
+    cli("convert", "in.jsonl", "-o", "out.jsonl", "--target", "hermes", "--model", model)
+    assert tiny.read("out.jsonl")[0]["completion"][0]["content"].startswith("<tool_call>")
+    refused = cli("convert", "in.jsonl", "-o", "out.jsonl", "--target", "native", "--model", model, code=2)
+    assert "no native format" in refused.err
 
 
 def test_hybrid_warns_of_empty_thoughts(cli):

@@ -147,6 +147,29 @@ def test_no_damaged_record_crashes_or_goes_uncounted(tmp_path):
     assert read_traces(tiny.write(tmp_path / "again.jsonl", traces))[0] == traces
 
 
+@pytest.mark.parametrize(
+    ("write", "key"),
+    [(as_hermes, "conversations"), (as_toolace, "system"), (as_glaive, "system"), (None, "conversations")],
+)
+def test_only_known_boilerplate_is_cut_from_a_system_prompt(tmp_path, write, key):
+    sample = trace([WEATHER], user("Tomorrow?"), calls(("weather", {"city": "Oslo"})))
+    row = write(sample) if write else next(sets.toolbench_rows(sample))
+    holder, field = (row, key) if key == "system" else (row[key][0], "value")
+    holder[field] = "The current time is 2031-04-09 10:00:00." + holder[field].removeprefix("SYSTEM:")
+    (found,), _ = read_traces(tiny.write(tmp_path / "in.jsonl", [row]))
+    assert found.turns == (Turn("system", "The current time is 2031-04-09 10:00:00."), *sample.turns)
+
+
+@pytest.mark.parametrize(
+    ("known", "other"),
+    [("in JSON format", "in YAML format"), ("NO other", "Put it in the format of <Fn|<k|v>>\nNO other")],
+)
+def test_toolaces_other_notations_are_dropped_by_name(tmp_path, known, other):
+    row = as_toolace(tiny.LESSONS[1])
+    rows = [row, {**row, "system": row["system"].replace(known, other)}]
+    assert read_traces(tiny.write(tmp_path / "in.jsonl", rows))[1]["dropped"] == {"unknown_notation": 1}
+
+
 def test_step_rows_join_wherever_they_stand(tmp_path):
     originals = list(sets.traces("calculator", 20, 0))
     rows = [row for each in originals for row in sets.toolbench_rows(each)]
@@ -260,6 +283,10 @@ def test_seal_tools_are_joined_by_name_and_dependent_calls_wait(tmp_path):
         ("seal-tools", 1400, 1390),
         ("glaive", 300, 265),
         ("openai", 86, 86),
+        ("toolace", 839, 838),
+        ("taskmaster", 924, 924),
+        ("retail", 156, 156),
+        ("responses", 5, 5),
     ],
 )
 def test_real_sets_convert_with_every_record_explained_and_then_stay_the_same(

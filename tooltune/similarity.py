@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 
 def words(text: str) -> list[str]:
+    """The words, without case or punctuation."""
     return re.findall(r"\w+", text.casefold())
 
 
@@ -28,6 +29,7 @@ class OverlapIndex:
                 self._holders[shingle].append(index)
 
     def nearest(self, text: str, count: int) -> list[tuple[int, float]]:
+        """The places of the closest texts, each with its overlap from 0 to 1."""
         shingles = _shingles(text, self._size)
         shared = Counter(index for shingle in shingles for index in self._holders.get(shingle, ()))
         scores = [(index, n / (len(shingles) + self._counts[index] - n)) for index, n in shared.items()]
