@@ -14,6 +14,8 @@ from tooltune.trace import Json
 # No leading zeros: "007" is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
 _MAX_CHOICES = 64
+_NEITHER_TEXT_NOR_NULL = ("integer", "boolean", "array", "object")
+_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 # One way through a schema's unions: the schemas that then all apply to the value.
 Choice = list[Json]
@@ -34,6 +36,8 @@ class _Fitter:
         self.widenings: dict[int, list[Callable[[Json], Json]]] = {}
 
     def fitted(self, value: Any, schemas: list[Any]) -> Any:
+        if len(schemas) == 1 and _has_plain_type(value, schemas[0]):
+            return value
         choices = self._choices(schemas)
         if isinstance(value, dict):
             return self._object(value, _shared([choice for choice in choices if _takes_object(choice, value)]))
@@ -71,10 +75,11 @@ class _Fitter:
         def taken(kind: str) -> bool:
             return any(_takes(choice, kind) for choice in choices)
 
-        if isinstance(value, str) and not taken("string"):
+        if value is None or taken(_TYPE_OF[type(value)]):
+            return value
+        if isinstance(value, str):
             value = self._from_string(value, taken("integer"), taken("boolean"))
-        takes_only_text = taken("string") and not any(map(taken, ("integer", "boolean", "array", "object")))
-        if type(value) in (int, bool) and takes_only_text:
+        elif type(value) is not float and taken("string") and not any(map(taken, _NEITHER_TEXT_NOR_NULL)):
             self._repairs.add("value_to_string")
             return dumps(value)
         if type(value) is float and taken("integer") and not taken("number"):
@@ -101,6 +106,11 @@ class _Fitter:
             if not any(map(_takes_null, self._choices([schema]))):
                 self._repairs.add("null_allowed")
                 self.widenings.setdefault(id(schema), []).append(_with_null)
+
+
+def _has_plain_type(value: Any, schema: Any) -> bool:
+    """By far the commonest case: a string, number or boolean, under a schema of just that type."""
+    return isinstance(schema, dict) and type(value) in _TYPE_OF and schema.get("type") == _TYPE_OF[type(value)]
 
 
 def _takes(choice: Choice, kind: str) -> bool:

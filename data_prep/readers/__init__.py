@@ -56,7 +56,7 @@ def is_record(row: Any) -> bool:
 
 def _format_of(row: Json) -> str | None:
     if turns := unpack(row.get("conversations"), set(), "malformed_record"):
-        if isinstance(turns, list) and detect(turns[0]):
+        if isinstance(turns, list) and "from" not in turns[0] and detect(turns[0]):
             return None  # A wrapper whose key happens to be "conversations".
         return _sharegpt_dialect(row, turns if isinstance(turns, list) else [turns])
     if "messages" not in row:

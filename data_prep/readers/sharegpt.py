@@ -26,10 +26,15 @@ _CHAT_KEYS = {"from": "role", "value": "content"}
 
 def conversation(row: Json, repairs: set[str]) -> list[Json]:
     """The row's turns under OpenAI's key names."""
-    turns = read_list(row["conversations"], repairs, "malformed_record")
-    if any(turn.get("value") and turn.get("content") not in (None, turn["value"]) for turn in turns):
+    return [_as_chat(turn) for turn in read_list(row["conversations"], repairs, "malformed_record")]
+
+
+def _as_chat(turn: Json) -> Json:
+    if turn.keys() == _CHAT_KEYS.keys():
+        return {"role": turn["from"], "content": turn["value"]}
+    if turn.get("value") and turn.get("content") not in (None, turn["value"]):
         raise BadRecord("malformed_record", "a turn has both a value and other content")
-    return [{_CHAT_KEYS.get(key, key): item for key, item in turn.items() if item is not None} for turn in turns]
+    return {_CHAT_KEYS.get(key, key): item for key, item in turn.items() if item is not None}
 
 
 def read_sharegpt(row: Json, repairs: set[str]) -> Trace:

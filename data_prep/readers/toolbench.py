@@ -84,7 +84,7 @@ def read_step(messages: list[Json], keep_retries: bool, repairs: set[str]) -> tu
     for index, entry in enumerate(messages):
         is_last = index == len(messages) - 1
         try:
-            turn = _turn(read_message(entry, repairs), repairs)
+            turn = _turn_of(entry, repairs)
         except BadRecord as bad:
             if is_last or read_role(entry.get("role")) != "assistant" or bad.dropped.reason.startswith("unknown"):
                 raise
@@ -104,6 +104,22 @@ def read_step(messages: list[Json], keep_retries: bool, repairs: set[str]) -> tu
     if not turns or not turns[-1].is_target:
         raise BadRecord("no_target", "the row does not end with an assistant turn")
     return tuple(turns)
+
+
+def _turn_of(entry: Json, repairs: set[str]) -> Turn:
+    if entry.keys() != {"role", "content"} or not isinstance(entry["content"], str):
+        return _turn(read_message(entry, repairs), repairs)
+    turn, made = _text_turn(entry["role"], entry["content"])
+    repairs |= made
+    return turn
+
+
+@lru_cache(maxsize=64)
+def _text_turn(role: str, text: str) -> tuple[Turn, frozenset[str]]:
+    """Each row of a task repeats the turns of the row before it."""
+    repairs: set[str] = set()
+    turn = _turn(read_message({"role": role, "content": text}, repairs), repairs)
+    return turn, frozenset(repairs)
 
 
 def _turn(message: Message, repairs: set[str]) -> Turn:

@@ -8,8 +8,7 @@ from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
 from tooltune.errors import UsageError
 from tooltune.files import write_json, write_jsonl
-from tooltune.formats.rows import row_writer
-from tooltune.reporting import data_tables, tables
+from tooltune.reporting import data_tables
 from tooltune.scoring import bfcl
 
 
@@ -48,6 +47,8 @@ def _row_writer(arguments: argparse.Namespace) -> converting.RowWriter:
         return lambda trace: [trace.to_json()]
     target = TargetConfig(arguments.target, arguments.trigger)
     if arguments.model is None:
+        from tooltune.formats.rows import row_writer
+
         return row_writer(target.name, target.trigger)
     from tooltune.training.model_rows import row_writer_for
 
@@ -70,6 +71,7 @@ def convert(arguments: argparse.Namespace) -> None:
 
 
 def inspect(arguments: argparse.Namespace) -> None:
+    from tooltune.reporting import tables
     from tooltune.training import inspecting
 
     target = TargetConfig(arguments.target, arguments.trigger)

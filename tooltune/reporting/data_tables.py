@@ -1,6 +1,5 @@
 """The data report, for the terminal."""
 
-from tooltune.reporting.tables import show_table
 from tooltune.trace import Json
 
 
@@ -27,6 +26,8 @@ def _listed(counts: dict[str, int]) -> str:
 
 def show_audit(report: Json) -> None:
     """Prints the summary, and a table for each part of the report."""
+    from tooltune.reporting.tables import show_table  # `convert` needs only the summary, and starts faster without.
+
     print(data_summary(report))
     print("Formats: " + ", ".join(f"{name} ({count})" for name, count in report["formats"].items()) + "\n")
     kinds = {

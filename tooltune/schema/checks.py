@@ -1,5 +1,6 @@
 """Checks values against a schema, with ECMA patterns in bounded time, and decimal steps."""
 
+import json
 import re
 from collections.abc import Iterator
 from fractions import Fraction
@@ -22,8 +23,7 @@ _ECMA_ONLY = re.compile(r"\\u\{(?P<code>[0-9a-fA-F]+)\}|\\k<(?P<group>\w+)>|(?P<
 def violation(parameters: Json, arguments: Json) -> tuple[str, str] | None:
     """The first way in which the arguments break the schema, as a reason and a detail."""
     try:
-        # The empty registry keeps a $ref in the data from being fetched.
-        error = next(_validator()(closed(parameters), registry=Registry()).iter_errors(arguments), None)
+        error = next(_validator_for(json.dumps(parameters)).iter_errors(arguments), None)
     except TimeoutError as slow:
         return "slow_pattern", str(slow)[:200]
     except Exception as broken:  # A malformed keyword can fail in any way.
@@ -32,6 +32,13 @@ def violation(parameters: Json, arguments: Json) -> tuple[str, str] | None:
         return None
     error = _cause(error)
     return _REASONS.get(str(error.validator), "invalid_value"), f"{error.json_path}: {error.message[:200]}"
+
+
+@lru_cache(maxsize=1024)
+def _validator_for(schema: str) -> Draft202012Validator:
+    """By the schema's text, since a log offers the same few tools again and again."""
+    # The empty registry keeps a $ref in the data from being fetched.
+    return _validator_class()(closed(json.loads(schema)), registry=Registry())
 
 
 def _cause(error: ValidationError) -> ValidationError:
@@ -99,7 +106,7 @@ def _other_keys(validator: Any, allowed: Json | bool, value: Any, schema: Json) 
 
 
 @cache
-def _validator() -> type[Draft202012Validator]:
+def _validator_class() -> type[Draft202012Validator]:
     """Every keyword that `jsonschema` would match with `re` is replaced."""
     keywords = {
         "pattern": _pattern,

@@ -59,6 +59,8 @@ class _Closer:
         self._count += 1
         if self._count > _MAX_SCHEMAS:
             raise ValueError("the schema has too many branches")
+        if len(schemas) == 1 and not place.top and _is_bare_type(schemas[0]):
+            return {"type": schemas[0]["type"]}
         if any(schema is False for schema in schemas):
             return False
         facets = self._references.facets(schemas)
@@ -141,6 +143,11 @@ class _Closer:
             required = [name for name in required if name in listed]
         if required:
             out["required"] = required
+
+
+def _is_bare_type(schema: Any) -> bool:
+    """Most parameters have a type and notes, and nothing to rewrite."""
+    return isinstance(schema, dict) and schema.keys() - _NOTES == {"type"}
 
 
 def _common_types(typed: list[list[str]]) -> list[str]:
