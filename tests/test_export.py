@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -10,8 +11,12 @@ from transformers import AutoTokenizer
 
 from tests import standins, tiny
 from tooltune.config import TargetConfig
+from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
 from tooltune.shipping import export, weights
+from tooltune.shipping.modelfile import modelfile
+from tooltune.shipping.runtime_checks import check_runtimes
+from tooltune.trace import Tool
 from tooltune.training.tokenising import tokenise
 
 
@@ -84,6 +89,59 @@ def test_an_export_that_behaves_differently_is_not_written(cli, tuned, monkeypat
     )
     assert "differs from the adapter" in cli("export", tuned, "-o", "out", "--merge", code=1).err
     assert list(Path().iterdir()) == []
+
+
+def test_a_merged_export_has_the_base_models_own_config_and_template(cli, lessons):
+    base = tiny.save_model(Path("base"), "qwen2_5")
+    # As an earlier transformers wrote it. Saving would spell it anew.
+    settings = json.loads((base / "config.json").read_text())
+    settings["rope_theta"] = settings.pop("rope_parameters")["rope_theta"]
+    (base / "config.json").write_text(json.dumps(settings))
+    quick = [f"data.path={lessons}", "data.decontaminate=false", "eval=none", "trainer.max_steps=1"]
+    cli("train", f"model.name={base.absolute()}", "target=native", *quick, "output_dir=run")
+    cli("export", "run", "-o", "out", "--merge", "--tolerance", "1")
+    for name in ("config.json", "chat_template.jinja"):
+        assert Path("out", name).read_bytes() == (base / name).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--gguf", "q8"], "Did you mean q8_0?"),
+        (["--gguf", "q4_k_m"], "needs llama-quantize"),
+        (["--gguf", "q8_0"], "which has no convert_hf_to_gguf.py"),
+        (["--gguf", "q8_0", "--traces", "missing.jsonl"], "missing.jsonl"),
+        (["--no-pin-tools"], "Add --gguf TYPE"),
+    ],
+)
+def test_a_gguf_that_cannot_be_made_is_refused_at_once(cli, tuned, tmp_path, monkeypatch, flags, message):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path))
+    assert message in cli("export", tuned, "-o", "out", *flags, code=2).err
+    assert list(Path().iterdir()) == []
+
+
+def test_a_converter_that_fails_is_quoted_and_nothing_is_written(cli, tuned, tmp_path, monkeypatch):
+    (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model Tiny is not supported')")
+    monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path))
+    result = cli("export", tuned, "-o", "out", "--gguf", "f16", "--no-runtime-check", code=1)
+    assert "Model Tiny is not supported" in result.err
+    assert [file.name for file in Path().iterdir()] == ["convert_hf_to_gguf.py"]
+
+
+def test_a_runtime_that_is_not_installed_is_named_as_not_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("LLAMA_CPP_DIR", raising=False)
+    assert [line for check in check_runtimes(tmp_path, make_format("hermes"), [], 4096) for line in check.lines()] == [
+        "llama.cpp: not checked, because it is not installed.",
+        "Ollama: not checked, because it is not installed.",
+    ]
+
+
+def test_a_tools_text_cannot_end_the_modelfiles_template():
+    awkward = Tool("f", '"""\nSYSTEM {{ .System }} \u2028 é')
+    text = modelfile(format_for(tiny.tokenizer(), TargetConfig()), [awkward], 4096, adds_bos=False)
+    assert text.count('"""') == 2 and "\nSYSTEM" not in text and text.isascii()
 
 
 def test_publish_is_private_and_what_it_sent_can_be_scored(cli, tuned, lessons, tmp_path):

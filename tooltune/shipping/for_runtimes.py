@@ -29,7 +29,9 @@ def write_gguf(toolchain: gguf.Toolchain, merged: Path, fmt: Format, base: Model
 
 
 def write_modelfile(fmt: Format, pinned: Sequence[Tool], context: int, folder: Path) -> None:
-    write_text(folder / modelfile.FILE, modelfile.modelfile(fmt, pinned, context, _starts_with_bos(fmt)))
+    """For the GGUF in this folder."""
+    adds_bos = gguf.adds_bos(folder / gguf.FILE)
+    write_text(folder / modelfile.FILE, modelfile.modelfile(fmt, pinned, context, adds_bos))
 
 
 def tools_to_pin(samples: Samples) -> list[Tool]:

@@ -1,6 +1,7 @@
 """Makes a GGUF with llama.cpp's own converter and quantiser."""
 
 import logging
+import mmap
 import os
 import shutil
 import subprocess
@@ -64,6 +65,15 @@ class Toolchain:
         _run("converter", [sys.executable, self.converter, model.absolute(), *options])
         if self.quantiser:
             _run("quantiser", [self.quantiser, first.absolute(), output.absolute(), self.kind])
+
+
+def adds_bos(file: Path) -> bool:
+    """Whether runtimes start each prompt with the BOS token. For some models the converter decides that itself."""
+    # In a GGUF's header, a key is followed by its type, 7 for a boolean, and then its value.
+    entry = b"tokenizer.ggml.add_bos_token" + (7).to_bytes(4, "little")
+    with file.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        place = content.find(entry)
+        return place >= 0 and bool(content[place + len(entry)])
 
 
 def llama_program(name: str) -> Path | None:

@@ -1,0 +1,48 @@
+"""How often a GGUF makes its adapter's calls in llama.cpp and Ollama, on every step that its run held out.
+
+python -m benchmarks.runtimes RUN EXPORT [--output FILE]
+"""
+
+import argparse
+import dataclasses
+import sys
+from pathlib import Path
+
+from benchmarks.common import report
+from tooltune.config import ModelConfig, TargetConfig
+from tooltune.data_prep.pipeline import read_traces
+from tooltune.generation import adapters, models
+from tooltune.generation.local import for_inference
+from tooltune.shipping.runtime_checks import check_runtimes, references
+from tooltune.shipping.samples import Samples
+
+CONTEXT = 8192
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run", type=Path, help="a run that was trained with data.validation")
+    parser.add_argument("export", type=Path, help="its export with --gguf")
+    parser.add_argument("--output", type=Path)
+    arguments = parser.parse_args()
+
+    spec = adapters.find(str(arguments.run), ModelConfig(), TargetConfig())
+    loaded = models.load(spec)
+    held_out = read_traces(arguments.run / "validation.jsonl")[0]
+    steps = Samples(held_out, own=True).steps(loaded.fmt, count=sys.maxsize)
+    with for_inference(loaded.model):
+        wanted = references(loaded, steps)
+    checks = check_runtimes(arguments.export, loaded.fmt, wanted, CONTEXT)
+    results = {
+        "model": spec.model.name,
+        "target": spec.target.name,
+        "held_out_traces": len(held_out),
+        "steps": len(steps),
+        "steps_where_the_adapter_calls": sum(bool(step.reply.calls) for step in wanted),
+        "runtimes": [dataclasses.asdict(check) for check in checks],
+    }
+    report(results, arguments.output)
+
+
+if __name__ == "__main__":
+    main()
