@@ -11,20 +11,15 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.local import LocalPolicy
+from tooltune.generation.local import LocalPolicy, LocalSource
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Policy
 
 
-class ShardedSource:
+class ShardedSource(LocalSource):
     """Each forward pass gathers weights from all ranks, so all must open it and send it the same requests."""
 
     collective = True
-
-    def __init__(self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device | None = None) -> None:
-        self._model = model
-        self._batch_size = batch_size
-        self._device = device
 
     def loaded(self) -> LoadedModel:
         if isinstance(self._model, ModelSpec):
