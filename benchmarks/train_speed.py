@@ -34,7 +34,7 @@ WORKLOADS = {
         # These two repeat their tokens about as often as the 13 example traces do as a whole: 2.8 times.
         "toolbench": Workload("toolbench/rows.json", traces=2, per_update=2, epochs=3, picked=(5, 9), given_as=_BOTH),
         "xlam": Workload("xlam/xlam.jsonl", traces=24, per_update=8),
-        "cannot_share": Workload("xlam/xlam.jsonl", traces=24, per_update=8, model="lfm2"),
+        "cannot_share": Workload("xlam/xlam.jsonl", traces=12, per_update=4, model="lfm2"),
     },
     "cuda": {
         "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13, epochs=4, model=_LARGE, given_as=_BOTH),
