@@ -124,6 +124,7 @@ def join_requests(logged: Sequence[tuple[Record, Exchange]], ledger: Ledger) -> 
         for index in request.exchange.own:
             trained.add(request.dialogues[index])
             if owners.setdefault(request.prompts[index], request) is not request:
+                request.record.raw = request.exchange.trace.to_json()
                 ledger.drop_step(request.record, _REPEATED)
     for request in sorted(requests, key=lambda each: -len(each.prompts)):
         if any(owners.get(request.prompts[index]) is request for index in request.exchange.own):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 from tooltune.errors import UsageError
-from tooltune.messages.faults import BadRecord, Dropped  # noqa: F401
+from tooltune.messages.faults import Dropped
 from tooltune.trace import Json, Trace
 
 # Sound records that an option or the source's own marks leave out. `strict` does not stop at these.

@@ -47,7 +47,10 @@ def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[tuple[Any, Droppe
     import pyarrow as pa
 
     kind = pa.struct(table.schema)
+    # A log's own times. One further down was a string that a loader changed, and its spelling is lost.
+    times = [column.name for column in kind if pa.types.is_temporal(column.type)]
     for row in table.to_pylist():
+        row |= {name: str(row[name]) for name in times if row[name] is not None}
         removed: list[str] = []
         try:
             value = literals.check_value(_from_arrow(row, kind, removed))

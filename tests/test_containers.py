@@ -6,6 +6,7 @@ import json
 import lzma
 import shutil
 import tracemalloc
+from datetime import datetime
 from pathlib import Path
 
 import pyarrow as pa
@@ -148,6 +149,12 @@ def test_parquet_struct_columns_do_not_add_keys(tmp_path):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
     traces, report = read_traces(tmp_path / "a.parquet")
     assert traces == tiny.LESSONS and report["repaired"] == {"column_nulls_removed": len(ROWS)}
+
+
+def test_a_column_of_times_does_not_cost_its_rows(tmp_path):
+    rows = [{"at": datetime(2031, 4, 9), **row} for row in ROWS]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert read_traces(tmp_path / "a.parquet")[0] == tiny.LESSONS
 
 
 def test_a_saved_datasets_folder(tmp_path):

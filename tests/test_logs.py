@@ -187,6 +187,31 @@ def test_a_result_is_never_given_to_another_call(read, answered):
     assert read(chat(ASKED, asking("Oslo", "Rome"), *results))[1]["dropped"] == {"missing_result": 1}
 
 
+def test_masked_words_do_not_take_the_call_after_them_out_of_training(read):
+    words = {"role": "assistant", "content": "Hm.", "loss": False}
+    (found,), _ = read(chat(ASKED, words, asking("Oslo"), {"role": "tool", "content": "sun"}))
+    assert [found.turns[index] for index in found.targets] == [OSLO]
+
+
+@pytest.mark.parametrize(
+    "content", ["<think>Easy.</think>Sun.", "<think>\nEasy.\n</think>\n\nSun.", "Easy.\n</think>\nSun."]
+)
+def test_a_think_block_in_the_words_is_the_thought(read, content):
+    (found,), _ = read(chat(ASKED, {"role": "assistant", "content": content}))
+    assert found.turns[1] == Turn("assistant", "Sun.", thought="Easy.")
+
+
+@pytest.mark.parametrize("write", [test_readers.as_hermes, test_readers.as_toolace])
+def test_results_that_name_their_tool_in_their_text_are_paired_by_it(read, write):
+    results = [{"name": name, "results": f"for {name}"} for name in "ba"]
+    texts = [json.dumps(results)] if write is test_readers.as_toolace else map(json.dumps, results)
+    sample = trace(
+        [tool("a"), tool("b")], user("Go"), calls(("a", {}), ("b", {})), *(Turn("tool", each) for each in texts)
+    )
+    (found,), _ = read(write(sample))
+    assert "for a" in found.turns[2].content and "for b" in found.turns[3].content
+
+
 def test_a_greeting_is_history_and_a_system_prompt_beside_the_messages_is_read(read):
     (found,), _ = read(chat({"role": "assistant", "content": "Hello!"}, ASKED, asking("Oslo"), system="It is April."))
     assert found.turns == (Turn("system", "It is April."), Turn("assistant", "Hello!", weight=0), user("Oslo?"), OSLO)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tooltune.data_prep.readers import langchain
 from tooltune.data_prep.readers.common import system_turns
-from tooltune.messages.chat import Message, read_message
+from tooltune.messages.chat import Message, is_zero, read_message
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of, holds_call, unknown_key
 from tooltune.messages.literals import read_list, unpack
@@ -132,7 +132,8 @@ def _in_camel_case(value: Any, names: bool = False) -> Any:
 
 def refuse_unread(row: Json, trace: Trace, read: tuple[str, ...] = ()) -> None:
     """Raises if a key beside the conversation holds a part of it that was not read, or says not to train on it."""
-    if row.get("label") is False or row.get("kto_tag") is False or first_of(row, "weight", "loss") == 0:
+    # A label of 0 may be a class, but false is KTO's mark for a bad reply.
+    if str(first_of(row, "label", "kto_tag")).lower() == "false" or is_zero(first_of(row, "weight", "loss_weight")):
         raise BadRecord("marked_invalid", "the row is marked as not to be learned")
     for key, value in row.items():
         if key in _READ or key in _IGNORED or key in read or not value or isinstance(value, int | float):

@@ -8,10 +8,11 @@ from typing import Any
 from tooltune.messages.calls import read_call, read_calls
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import DECODER, check_value
-from tooltune.messages.tools import read_tools  # noqa: F401
 from tooltune.trace import Call, Json, Turn
 
-_THINKING = re.compile(r"\s*<(think|thinking|scratch_pad)>(?:(.*?)</\1>\s*)?", re.DOTALL)
+_THINKING = re.compile(r"\s*<(think|thinking|scratch_pad)>(?:(?P<thought>.*?)</\1>\s*)?", re.DOTALL)
+# Some templates open the block in the prompt, so the reply only closes it.
+_ONLY_CLOSED = re.compile(r"(?P<thought>(?:(?!<think>).)*?)\n</think>\n\s*", re.DOTALL)
 
 
 def call_of(value: Json, repairs: set[str]) -> Call:
@@ -34,13 +35,15 @@ def json_values(text: str) -> tuple[list[Any], str]:
 
 def with_thought_apart(turn: Turn, repairs: set[str]) -> Turn:
     """A think block that opens an assistant's words is its thought."""
-    thinking = _THINKING.match(turn.content) if turn.role == "assistant" else None
-    if thinking is None:
+    if turn.role != "assistant":
         return turn
-    if thinking[2] is None:
+    thinking = _THINKING.match(turn.content) or ("</think>" in turn.content and _ONLY_CLOSED.match(turn.content))
+    if not thinking:
+        return turn
+    if thinking["thought"] is None:
         raise BadRecord("cut_off_reply", "a think block is never closed")
     repairs.add("think_block_to_thought")
-    thoughts = dict.fromkeys(filter(None, [turn.thought, thinking[2].strip()]))
+    thoughts = dict.fromkeys(filter(None, [turn.thought, thinking["thought"].strip()]))
     return replace(turn, content=turn.content[thinking.end() :], thought="\n".join(thoughts))
 
 

@@ -39,7 +39,7 @@ def as_chat(message: Any) -> Json:
     repeated = {"tool_calls", "function_call"} if chat.get("tool_calls") else set()
     for key in extras.keys() - _IGNORED_EXTRAS - repeated:
         chat[key] = chat.get(key) or extras[key]
-    chat["role"] = _ROLES.get(kind) or fields.get("role") or kind
+    chat["role"] = fields.get("role") or _ROLES.get(kind) or kind
     return chat
 
 

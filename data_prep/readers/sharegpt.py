@@ -3,14 +3,18 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from tooltune.data_prep.readers import boilerplate
 from tooltune.data_prep.readers.bodies import read_body, read_chat
 from tooltune.data_prep.readers.common import call_of, json_values, system_turns, with_thought_apart
 from tooltune.files import dumps
+from tooltune.messages.calls import LoggedCall
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import DECODER, check_value, loose, read_list
+from tooltune.messages.parts import Result
 from tooltune.messages.tools import read_tools
+from tooltune.messages.turns import result_turns
 from tooltune.trace import Call, Json, Tool, Trace, Turn
 
 TOOLACE_MARK = "list of functions in JSON format that you can invoke"
@@ -19,6 +23,7 @@ TOOLACE_ANY_MARK = re.compile(r"(?:Here is a )?list of functions in [\w -]{1,20}
 _ASKED_NOTATION = re.compile(r"Put it in the format of\s*(.{0,40})")
 _HERMES_TOOLS = re.compile(r"<tools>(?:\s|\\n)*([\[{].*?)(?:\s|\\n)*</tools>", re.DOTALL)
 _HERMES_REPLY = re.compile(r"\}\s*</tool_call>\s*$")
+_RESULT_NAME = re.compile(r"""\{\s*["']name["']:\s*["']([^"']+)["']""")
 _PADDING = re.compile(r"^(?:\s|\\n)+|(?:\s|\\n)+$")
 _PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{},]""", re.DOTALL)
 _CHAT_KEYS = {"from": "role", "value": "content"}
@@ -56,7 +61,7 @@ def read_hermes(row: Json, repairs: set[str]) -> Trace:
             turns += _hermes_results(turn.content)
         else:
             turns.append(turn)
-    return Trace("", tools, tuple(turns))
+    return Trace("", tools, _paired_by_name(turns))
 
 
 def is_tagged(message: Json) -> bool:
@@ -74,6 +79,23 @@ def _hermes_tools(text: str, repairs: set[str]) -> tuple[Tool, ...]:
         return read_tools(json_values(text)[0], repairs)
     except ValueError:
         return read_tools(text, repairs)
+
+
+def _paired_by_name(turns: list[Turn]) -> tuple[Turn, ...]:
+    """A Hermes result is often JSON that opens with its tool's name."""
+    paired: list[Turn] = []
+    for is_result, run in groupby(turns, key=lambda turn: turn.role == "tool"):
+        if is_result:
+            names = [(turn.content, _RESULT_NAME.match(turn.content)) for turn in run]
+            paired += _answering(paired, [Result(text, name=name[1] if name else None) for text, name in names])
+        else:
+            paired += run
+    return tuple(paired)
+
+
+def _answering(earlier: list[Turn], results: list[Result]) -> list[Turn]:
+    calls = earlier[-1].calls if earlier else ()
+    return result_turns(results, [LoggedCall(call) for call in calls])
 
 
 def _hermes_results(text: str) -> list[Turn]:
@@ -118,8 +140,9 @@ def read_toolace(row: Json, repairs: set[str]) -> Trace:
             calls = (*turn.calls, *_bracket_calls(turn.content, tools, repairs))
             turns.append(replace(turn, content="", calls=calls))
         elif turn.role == "tool" and turn.content.lstrip().startswith("[{"):
-            results = loose(turn.content, repairs, "malformed_record")
-            turns += [Turn("tool", dumps(result.get("results", result))) for result in results]
+            entries = loose(turn.content, repairs, "malformed_record")
+            results = [Result(dumps(entry.get("results", entry)), name=entry.get("name")) for entry in entries]
+            turns += _answering(turns, results)
         else:
             turns.append(turn)
     return Trace("", tools, tuple(turns))

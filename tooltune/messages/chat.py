@@ -116,8 +116,15 @@ def _weight(message: Json) -> int:
     weight = 1
     for key in _MASK_KEYS:
         value = message.get(key)
-        if value in (0, "0"):
+        if value is None:
+            continue
+        if is_zero(value):
             weight = 0
-        elif value not in (None, 1, "1"):
+        elif str(value).lower() not in ("1", "1.0", "true"):
             raise BadRecord("malformed_record", f"{key} is {value!r:.20}, not 0 or 1")
     return weight
+
+
+def is_zero(mark: Any) -> bool:
+    """Whether a weight or a flag is off, also as a table would write it."""
+    return str(mark).lower() in ("0", "0.0", "false")

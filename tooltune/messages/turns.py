@@ -25,8 +25,9 @@ def to_turns(messages: Sequence[Message], repairs: set[str], join_whole_messages
                 calls = message.content.calls
                 turns.append(assistant_turn(message))
         elif role == "tool":
-            results = _in_call_order(_results_in(run), calls, earlier_ids)
-            turns += [Turn("tool", result.text, failed=result.failed) for result in results]
+            results = _results_in(run)
+            _refuse_late(results, calls, earlier_ids)
+            turns += result_turns(results, calls)
         else:
             speaker: Role = "system" if role == "system" else "user"
             turns += [Turn(speaker, "\n".join(message.content.words)) for message in run]
@@ -66,8 +67,10 @@ def _joined(run: list[Message], results: int, join_whole_messages: bool, repairs
     for message in run[1:]:
         last = joined[-1]
         pieces = last.piece and message.piece
-        announces = bool(message.content.calls) and not last.content.calls and last.weight >= message.weight
-        if pieces or (join_whole_messages and (announces or all_answered)):
+        announces = bool(message.content.calls) and not last.content.calls
+        # Words that are masked must not take the call after them out of training.
+        masked_words = not last.content.calls and last.weight < message.weight
+        if pieces or (join_whole_messages and (announces or all_answered) and not masked_words):
             joined[-1] = _join(last, message)
             if not message.piece:
                 repairs.add("split_turn_joined")
@@ -85,16 +88,23 @@ def _join(first: Message, second: Message) -> Message:
     return Message("assistant", content, min(first.weight, second.weight), second.piece)
 
 
-def _in_call_order(results: list[Result], calls: list[LoggedCall], earlier_ids: set[str | None]) -> list[Result]:
-    """A trace pairs results with calls by order alone. A log pairs them by id, else by name, else by order."""
-    ids = [logged.id for logged in calls]
+def _refuse_late(results: list[Result], calls: list[LoggedCall], earlier_ids: set[str | None]) -> None:
+    ids = {None, *(logged.id for logged in calls)}
     for result in results:
-        if result.call_id is not None and result.call_id not in ids and result.call_id in earlier_ids:
+        if result.call_id not in ids and result.call_id in earlier_ids:
             raise BadRecord("result_without_call", f"the result of {result.call_id!r:.40} comes after a later turn")
-    if len(calls) < 2:
+
+
+def result_turns(results: list[Result], calls: list[LoggedCall]) -> list[Turn]:
+    """A trace pairs results with calls by order alone. A log pairs them by id, else by name, else by order."""
+    return [Turn("tool", result.text, failed=result.failed) for result in _in_call_order(results, calls)]
+
+
+def _in_call_order(results: list[Result], calls: list[LoggedCall]) -> list[Result]:
+    if len(calls) < 2 or not results:
         return results
     placed: dict[int, Result] = {}
-    left = _place(results, [result.call_id for result in results], ids, placed)
+    left = _place(results, [result.call_id for result in results], [logged.id for logged in calls], placed)
     left = _place(left, [result.name for result in left], [logged.call.name for logged in calls], placed)
     free = [place for place in range(len(calls) + len(left)) if place not in placed]
     placed.update(zip(free, left, strict=False))
