@@ -90,6 +90,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def open_text(path: Path, newline: str | None = None) -> io.TextIOWrapper:
+    """Decompressed, and in the encoding that JSON itself would be read in. Bytes that do not decode are kept."""
     encoding = json.detect_encoding(_start_of(path)[:4])
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding, errors="surrogateescape", newline=newline)
 

@@ -59,6 +59,7 @@ def _is_jumbled(run: str) -> bool:
 
 
 def in_text(text: str) -> set[str]:
+    """The credentials in a text: by their format, or by the name just before them."""
     keys = {key for pattern in (*_KNOWN_FORMATS, _PRIVATE_KEY) for key in pattern.findall(text)}
     keys.update(filter(looks_random, _SECRET_KEY.findall(text)))
     lowered = text.encode("ascii", "replace").lower().decode()  # Each character keeps its place.

@@ -34,6 +34,7 @@ class LostPlace(Exception):
 
 
 def check_encoding(text: str) -> None:
+    """Raises if the text holds bytes that did not decode."""
     if not text.isascii() and _UNDECODED.search(text):
         raise BadRecord("bad_encoding", "holds bytes that are not UTF-8; save the file as UTF-8")
 
@@ -66,6 +67,7 @@ def is_json_lines(file: IO[str]) -> bool:
 
 
 def read_lines(file: IO[str]) -> Iterator[Entry]:
+    """Each line of a JSON Lines file. An overlong one is passed over without being held in memory."""
     number = 0
     while line := file.readline(literals.MAX_RECORD_CHARS + 1):
         number += 1

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import IO, Any
 
 from tooltune.errors import UsageError
@@ -49,6 +50,11 @@ class Record:
     open_steps: int = 0
     kept: bool = False
     in_rejects: bool = False
+
+    @property
+    def name(self) -> str:
+        """The id of a trace that has none of its own."""
+        return f"{Path(self.file).stem}:{self.position.split()[-1]}"
 
 
 @dataclass

@@ -5,6 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from random import Random
 from typing import Any
 
@@ -45,6 +46,8 @@ def prepare(
         (FirstSieve if first_edition else Sieve)(options.filters, avoid),
         ledger,
     )
+    if options.tools:
+        sources = [_without_file(source, Path(options.tools).expanduser()) for source in sources]
     drafts: Iterable[Draft] = _mixed(sources, cleaner, ledger, seed)
     held: list[Draft] = []
     if options.limit:
@@ -58,6 +61,12 @@ def prepare(
     if options.augment != Augment():
         drafts = augment(list(drafts), options.augment, seed, ledger)
     return drafts, held
+
+
+def _without_file(source: Source, tool_list: Path) -> Source:
+    """The tool list may lie in the folder of the logs. A file that is a source by itself holds records too."""
+    others = tuple(file for file in source.files if not file.samefile(tool_list))
+    return replace(source, files=others or source.files)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ OTHER_SPLIT = "other_split"
 _HELD_OUT_NAME = re.compile(r"(?:test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?:set)?")
 _TRAIN_NAME = re.compile(r"train(?:ing)?(?:set)?")
 # Seal-Tools keeps its tools beside its splits.
-_TOOL_FILE = re.compile(r"tools?\.json.*")
+_TOOL_FILE = "tool.jsonl"
 
 
 def _words(name: str) -> list[str]:
@@ -59,7 +59,7 @@ def choose(root: Path, files: Sequence[Path], choice: Choice, only_train: bool) 
 
     With `only_train`, the rule of the Hub, a file that names no split is left out if another is named `train`.
     """
-    names = {file: file.relative_to(root).as_posix() for file in files if not _TOOL_FILE.fullmatch(file.name)}
+    names = {file: file.relative_to(root).as_posix() for file in files if file.name != _TOOL_FILE}
     chosen = _by_card(root, names, choice) or _by_name(names, choice, only_train)
     if chosen and choice.split:
         choice = Choice(whole=True)

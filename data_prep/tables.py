@@ -24,6 +24,7 @@ ARROW_STARTS = (_PARQUET, _ARROW_FILE, b"\xff\xff\xff\xff")
 
 
 def arrow_entries(path: Path, start: bytes) -> Iterator[Entry]:
+    """The rows of a Parquet or Arrow file whose first bytes are `start`."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -44,6 +45,7 @@ def arrow_entries(path: Path, start: bytes) -> Iterator[Entry]:
 
 
 def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[tuple[Any, Dropped | None]]:
+    """Each row as plain JSON, or with the reason why it is not."""
     import pyarrow as pa
 
     kind = pa.struct(table.schema)

@@ -133,6 +133,11 @@ def test_tools_go_to_the_records_that_list_none(cli, converted, name):
     assert converted("in.jsonl", "--tools", name)[0] == [0, 1]
 
 
+def test_the_tool_list_in_the_folder_of_the_logs_is_not_read_as_records(converted):
+    folder(**{"a.jsonl": lines(1), "tools.json": TOOL_FILES["mcp.json"].encode()})
+    assert converted("data", "--tools", "data/tools.json", "--strict")[0] == [1]
+
+
 @pytest.mark.parametrize(
     ("content", "said"),
     [

@@ -41,6 +41,7 @@ _KEYS = {
 
 
 def detect(row: Any) -> str | None:
+    """The name of the record's format, or None if it is of no known one."""
     if not isinstance(row, dict):
         return None
     try:

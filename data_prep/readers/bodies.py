@@ -52,6 +52,7 @@ class Body:
 
 
 def read_chat(row: Json, repairs: set[str]) -> Trace:
+    """A whole conversation in any vendor's request shape."""
     return read_body(row, repairs).trace(repairs)
 
 
@@ -70,6 +71,7 @@ def read_body(row: Json, repairs: set[str]) -> Body:
 
 
 def read_system(row: Json) -> str:
+    """The system prompt that stands beside the messages, if any."""
     texts = []
     for value in filter(None, map(row.get, _SYSTEM_KEYS)):
         texts.append(read_text(value["parts"] if isinstance(value, dict) and "parts" in value else value))

@@ -16,6 +16,7 @@ _ONLY_CLOSED = re.compile(r"(?P<thought>(?:(?!<think>).)*?)\n</think>\n\s*", re.
 
 
 def call_of(value: Json, repairs: set[str]) -> Call:
+    """For formats whose calls have no ids."""
     return read_call(value, repairs).call
 
 
@@ -59,4 +60,19 @@ def tidied(turns: Iterable[Turn], repairs: set[str]) -> Iterator[Turn]:
 
 
 def system_turns(text: str) -> tuple[Turn, ...]:
+    """One system turn, or none if there is nothing to say."""
     return (Turn("system", text),) if text else ()
+
+
+def check_order(turns: tuple[Turn, ...]) -> None:
+    """Raises unless there is a step to train on, after the user has spoken, and each result follows a call."""
+    if not any(turn.role == "user" for turn in turns) and any(turn.role == "assistant" for turn in turns):
+        raise BadRecord("no_query", "the user never speaks")
+    first = next((index for index, turn in enumerate(turns) if turn.is_target), None)
+    if first is None:
+        raise BadRecord("no_target", "no assistant turn to train on")
+    if not any(turn.role == "user" and turn.content.strip() for turn in turns[:first]):
+        raise BadRecord("no_query", "no user turn before the first target")
+    for before, turn in zip((None, *turns), turns, strict=False):
+        if turn.role == "tool" and not (before and (before.calls or before.role == "tool")):
+            raise BadRecord("result_without_call", "a tool result follows no call")

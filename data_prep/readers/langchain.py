@@ -50,5 +50,6 @@ def _opened(message: Json, key: str, envelope: tuple[str, ...]) -> Json:
 
 
 def stop_reason(message: Json) -> Any:
+    """Why the model stopped, as the vendor put it."""
     facts = (message.get("kwargs") or message.get("data") or message).get("response_metadata") or {}
     return facts.get("finish_reason") or facts.get("stop_reason") or facts.get("stopReason")

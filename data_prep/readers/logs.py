@@ -75,6 +75,7 @@ def _ends_with_reply(messages: Any) -> bool:
 
 
 def read_log(row: Json, repairs: set[str]) -> Exchange:
+    """A row that holds both a request and its response."""
     request, response = sides(row)
     exchange = read_exchange(request, response, repairs)
     read = (*REQUEST_KEYS, *RESPONSE_KEYS, *_RESPONSE_FIELDS, "input")
@@ -98,6 +99,7 @@ def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
 
 
 def read_exchange(request: Json, response: Any, repairs: set[str]) -> Exchange:
+    """The request's conversation, continued by the response."""
     body = read_body(request, repairs)
     reply = _reply(response, repairs)
     history = body.messages

@@ -47,6 +47,7 @@ def read_sharegpt(row: Json, repairs: set[str]) -> Trace:
 
 
 def read_hermes(row: Json, repairs: set[str]) -> Trace:
+    """Tools, calls and results stand in tags inside the text."""
     trace = read_sharegpt(row, repairs) if row.get("conversations") else read_chat(row, repairs)
     tools = trace.tools
     turns: list[Turn] = []
@@ -126,6 +127,7 @@ def _hermes_reply(turn: Turn, repairs: set[str]) -> Turn:
 
 
 def read_toolace(row: Json, repairs: set[str]) -> Trace:
+    """The tools stand in the system prompt, and the calls in brackets."""
     system, *rest = read_sharegpt(row, repairs).turns
     if TOOLACE_MARK not in system.content:
         raise BadRecord("unknown_notation", "the system prompt does not list the tools as JSON")

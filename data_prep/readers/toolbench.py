@@ -47,6 +47,7 @@ def setting_in_system(system: str) -> Setting:
 
 
 def read_setting(functions: list[Json], overview: str) -> Setting:
+    """`overview` is the system prompt up to the tool list."""
     repairs: set[str] = set()
     specs = [_without_boilerplate(entry.get("function", entry), overview) for entry in functions]
     # These schemas are ToolBench's own making, so no runtime will ever be sent them as written.

@@ -25,6 +25,7 @@ def spans_in(export: Json) -> list[Json]:
 
 
 def read_span(row: Json, repairs: set[str]) -> Exchange:
+    """One span, whose attributes may be a mapping or OTLP's list."""
     attributes = unpack(row.get("attributes", row), repairs, "malformed_record") or {}
     if isinstance(attributes, list):
         attributes = _from_otlp({"kvlistValue": {"values": attributes}})
@@ -58,6 +59,7 @@ def _from_otlp(typed: Json) -> Any:
 
 
 def read_run(row: Json, repairs: set[str]) -> Exchange:
+    """One LangSmith run. LangChain's own runs keep the tools apart from the inputs."""
     if row["run_type"] not in ("llm", "chat_model"):
         raise BadRecord("not_a_model_call", f"a run of type {row['run_type']!r:.40}")
     if row.get("error"):

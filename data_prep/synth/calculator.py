@@ -33,7 +33,8 @@ def expression(rng: Random, held_out: bool = False) -> str:
                 and parts[place - 1].isdigit()
                 and rng.random() < 0.4
             ):
-                parts[place - 1], parts[place + 1] = f"({parts[place - 1]}", f"{parts[place + 1]})"
+                parts[place - 1] = f"({parts[place - 1]}"
+                parts[place + 1] = f"{parts[place + 1]})"
         text = " ".join(parts)
         if (zlib.crc32(text.encode()) % 5 == 0) == held_out:
             return text
@@ -45,7 +46,9 @@ def solve(text: str, question: str = _QUESTIONS[0]) -> Trace:
     while not text.isdigit():
         patterns = (r"\((\d+) (\+) (\d+)\)", r"(\d+) (x) (\d+)", r"(\d+) (\+) (\d+)")
         match = next(found for pattern in patterns if (found := re.search(pattern, text)))
-        a, b, adding = int(match[1]), int(match[3]), match[2] == "+"
+        a = int(match[1])
+        b = int(match[3])
+        adding = match[2] == "+"
         result = str(a + b if adding else a * b)
         call = Call("add" if adding else "multiply", {"a": a, "b": b})
         turns += [Turn("assistant", calls=(call,), thought=f"{text}, next {match[0]}"), Turn("tool", result)]

@@ -35,6 +35,7 @@ class Entry:
 
 @cache
 def entries() -> list[Entry]:
+    """The invented tools of catalogue.txt."""
     found: list[Entry] = []
     for line in Path(__file__).with_name("catalogue.txt").read_text(encoding="utf-8").splitlines():
         cells = [cell.strip() for cell in line.split(" | ")]
@@ -52,6 +53,7 @@ def camel(name: str) -> str:
 
 
 def sentence(request: str, rng: Random) -> str:
+    """The request as a user might put it."""
     text = rng.choice(_ASK if request.startswith(("the ", "a ", "my ")) else _ORDER).format(request)
     return text[0].upper() + text[1:]
 
@@ -60,8 +62,10 @@ class Variant:
     """One spelling of a catalogue entry, so that a model must read the schema and cannot recall it."""
 
     def __init__(self, entry: Entry, rng: Random) -> None:
-        self.entry, self._rng = entry, rng
-        name, style = rng.choice(entry.names), rng.randrange(6)
+        self.entry = entry
+        self._rng = rng
+        name = rng.choice(entry.names)
+        style = rng.randrange(6)
         name = rng.choice(
             [name, name, f"{entry.domain}.{name}", f"{entry.domain}.{name}", f"{entry.domain}_{name}", camel(name)]
         )
@@ -81,7 +85,8 @@ class Variant:
         schema = schema_of(parameter.kind) | {"description": parameter.description + "."}
         if schema["type"] in ("array", "object"):
             return schema
-        sample, chance = draw(parameter.kind, self._rng)[0], self._rng.random()
+        sample = draw(parameter.kind, self._rng)[0]
+        chance = self._rng.random()
         if parameter.optional and chance < 0.3:
             schema["default"] = sample
         elif parameter.optional and chance < 0.6:

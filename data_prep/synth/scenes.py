@@ -35,6 +35,7 @@ def thought(calls: Sequence[Call], rng: Random) -> str:
 
 
 def exchange(tools: Sequence[Tool], query: str, calls: Sequence[Call], rng: Random) -> Trace:
+    """One query and its calls, with the tools in random order."""
     reply = Turn("assistant", calls=tuple(calls), thought=thought(calls, rng))
     return Trace("", tuple(rng.sample(tools, len(tools))), (Turn("user", query), reply))
 
@@ -47,6 +48,7 @@ def one_call(rng: Random, distractors: int = 0, among: Sequence[Entry] = ()) -> 
 
 
 def choice(rng: Random) -> Trace:
+    """One call, among tools that do not fit."""
     return one_call(rng, rng.choice([1, 1, 2, 3]))
 
 
@@ -96,12 +98,14 @@ def _repeated(variant: Variant, count: int, rng: Random) -> tuple[list[str], lis
 
 
 def parallel(rng: Random) -> Trace:
+    """Several calls to one tool."""
     variant = _variant(rng)
     requests, calls = _repeated(variant, rng.choice([2, 2, 2, 3, 3, 4]), rng)
     return exchange([variant.tool], _joined(requests, rng), calls, rng)
 
 
 def several_tools(rng: Random) -> Trace:
+    """Calls to different tools in one step."""
     used = rng.sample(entries(), rng.choice([2, 2, 3]))
     variants = [Variant(entry, rng) for entry in used]
     parts = [_repeated(variant, rng.choice([1, 1, 1, 2]), rng) for variant in variants]
@@ -111,6 +115,7 @@ def several_tools(rng: Random) -> Trace:
 
 
 def no_fit(rng: Random) -> Trace:
+    """A request that none of the tools can serve."""
     variant = _variant(rng)
     tools = _others(rng, [variant.entry], rng.choice([1, 1, 1, 2]))
     why = rng.choice(["None of the tools does what is asked.", "The tools are for something else, so I make no call."])
@@ -122,16 +127,17 @@ def no_fit(rng: Random) -> Trace:
 
 
 def chain(rng: Random) -> Trace:
+    """A second call that needs the first one's result."""
     first = Variant(rng.choice([entry for entry in entries() if entry.result]), rng)
     field = first.entry.result
     second = Variant(next(entry for entry in entries() if entry.parameters[0].kind == f"ref:{field}"), rng)
-    values, later = first.values(), second.values()
+    values = first.values()
+    later = second.values()
     link, *rest = later
     then = second.request({key: later[key] for key in rest})
-    query = (
-        f"{sentence(first.request(values), rng).rstrip('.')}. "
-        f"With the result, {'get ' * then.startswith('the ')}{then}."
-    )
+    if then.startswith("the "):
+        then = f"get {then}"
+    query = f"{sentence(first.request(values), rng).rstrip('.')}. With the result, {then}."
     status = rng.choice(["confirmed", "pending", "on its way", "done"])
     turns = (
         Turn("user", query.replace("?.", "?")),

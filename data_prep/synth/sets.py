@@ -49,6 +49,7 @@ def traces(name: str, count: int, seed: int) -> Iterator[Trace]:
 
 
 def records(name: str, count: int, seed: int) -> Iterator[Json]:
+    """The set as rows of a file: traces, or ToolBench step rows."""
     for trace in traces(name, count, seed):
         yield from toolbench_rows(trace) if name == "toolbench" else [trace.to_json()]
 

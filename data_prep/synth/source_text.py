@@ -41,13 +41,16 @@ _TYPE_NAMES = {
 
 def _argument(kind: str, java: bool, rng: Random) -> tuple[str, str]:
     """The source text, and the user's wording."""
-    number, word, other = rng.randint(0, 9000), draw("noun", rng)[0], draw("adjective", rng)[0].lower()
+    number = rng.randint(0, 9000)
+    word = draw("noun", rng)[0]
+    other = draw("adjective", rng)[0].lower()
     numbers = ", ".join(str(rng.randint(1, 99)) for _ in range(3))
-    flag, variable = rng.choice(["true", "false"]), other + word
+    flag = rng.choice(["true", "false"])
+    variable = other + word
     return {
         "integer": (str(number), str(number)),
         "long": (f"{number}{'L' if java else 'n'}", str(number)),
-        "float": (f"{number / 100}{'f' * java}", str(number / 100)),
+        "float": (f"{number / 100}{'f' if java else ''}", str(number / 100)),
         "boolean": (flag, flag),
         "string": (word, f"'{word}'"),
         "variable": (variable, rng.choice([f"`{variable}`", f"the object '{variable}'"])),
@@ -66,12 +69,18 @@ def _argument(kind: str, java: bool, rng: Random) -> tuple[str, str]:
 
 
 def source_call(rng: Random) -> Trace:
-    language, action, thing = rng.choice(list(_TYPE_NAMES)), rng.choice(_ACTIONS), rng.choice(_THINGS)
+    """A call whose arguments are Java or JavaScript source text."""
+    language = rng.choice(list(_TYPE_NAMES))
+    action = rng.choice(_ACTIONS)
+    thing = rng.choice(_THINGS)
     java = language == "Java"
-    properties, arguments, phrases = {}, {}, []
+    properties = {}
+    arguments = {}
+    phrases = []
     for kind in rng.sample(list(_ROLES), rng.randint(1, 3)):
         role = rng.choice(_ROLES[kind])
-        name, said_role = camel(role), role.replace("_", " ")
+        name = camel(role)
+        said_role = role.replace("_", " ")
         type_name = _TYPE_NAMES[language].get(kind, "any" if kind == "variable" else kind)
         properties[name] = {
             "type": "string",

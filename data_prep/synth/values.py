@@ -131,7 +131,8 @@ def _scientific(rng: Random) -> Drawn:
 
 
 def _pair(rng: Random) -> Drawn:
-    x, y = rng.randint(-20, 40), rng.randint(-20, 40)
+    x = rng.randint(-20, 40)
+    y = rng.randint(-20, 40)
     return [x, y], f"({x}, {y})"
 
 
@@ -154,6 +155,7 @@ def _fields(detail: str) -> dict[str, str]:
 
 
 def schema_of(kind: str) -> Json:
+    """The JSON Schema for one of the catalogue's kinds of parameter."""
     head, _, detail = kind.partition(":")
     if head in _SPECIAL:
         return dict(_SPECIAL[head][0])
@@ -171,6 +173,7 @@ def schema_of(kind: str) -> Json:
 
 
 def draw(kind: str, rng: Random) -> Drawn:
+    """A random value of this kind, and the user's wording of it."""
     head, _, detail = kind.partition(":")
     if head in _SPECIAL:
         return _SPECIAL[head][1](rng)

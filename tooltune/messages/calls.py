@@ -27,6 +27,7 @@ class LoggedCall:
 
 
 def read_call(value: Json, repairs: set[str]) -> LoggedCall:
+    """The name and arguments may stand under `function`, and the arguments may be a string."""
     spec = value
     if value.get("function") is not None:
         refuse_unknown(value, _KNOWN_OUTSIDE, "a call")

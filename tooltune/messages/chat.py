@@ -60,6 +60,7 @@ def read_role(role: Any) -> str:
 
 
 def read_message(message: Json, repairs: set[str]) -> Message:
+    """Raises `BadRecord` for a role, a key or a part that cannot be read."""
     role = read_role(message.get("role"))
     refuse_unknown(message, _KNOWN, "a message")
     if message.get("content") and message.get("parts"):

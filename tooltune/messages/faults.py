@@ -1,10 +1,13 @@
 """Why a record or a request cannot be read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from tooltune.errors import first_line
+
+T = TypeVar("T")
 
 MAX_DEPTH = 64
 
@@ -38,3 +41,12 @@ def wrong_shapes_refused() -> Iterator[None]:
         raise too_deep() from error
     except (ValueError, TypeError, KeyError, IndexError, AttributeError) as error:
         raise BadRecord("malformed_record", f"{type(error).__name__}: {first_line(error)}") from error
+
+
+def attempt(read: Callable[..., T], *arguments: Any) -> T | Dropped:
+    """What the reader gives, or why it cannot."""
+    try:
+        with wrong_shapes_refused():
+            return read(*arguments)
+    except BadRecord as bad:
+        return bad.dropped
