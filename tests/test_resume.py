@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -7,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from tests import tiny
+from tooltune.files import file_digest
 
 # The real command, which sends itself a signal at a chosen point so that the test does not race with it.
 INTERRUPTED = """
@@ -100,3 +103,31 @@ def test_relative_paths_are_found_from_any_directory(cli, model, lessons, tmp_pa
     cli("train", f"resume={os.path.relpath(run)}")
     assert tiny.metrics(run)["status"] == "finished"
     assert Path.cwd() == elsewhere and [path.name for path in elsewhere.iterdir()] == ["mine.jsonl"]
+
+
+@pytest.fixture
+def released(cli, tmp_path):
+    """Puts the first release's stopped run in the working directory, and gives its record to alter."""
+    shutil.copytree(Path(__file__).parent / "fixtures/v1", tmp_path, dirs_exist_ok=True)
+    return tiny.metrics("stopped")
+
+
+def test_a_released_run_goes_on_with_the_held_out_file_that_it_read(cli, released):
+    Path("folder").mkdir()
+    traces = tiny.read("traces.jsonl")
+    files = [tiny.write("folder/test.jsonl", traces[:2]), tiny.write("folder/train.jsonl", traces[2:])]
+    released["inputs"][0] |= {"name": "folder", "sha256": {str(file): file_digest(file) for file in files}}
+    Path("stopped/metrics.json").write_text(json.dumps(released))
+    settings = yaml.safe_load(Path("stopped/config.yaml").read_text())
+    settings["data"]["path"] = "folder"
+    Path("stopped/config.yaml").write_text(yaml.safe_dump(settings))
+    err = cli("train", "resume=stopped").err
+    assert f"Read {len(traces)} records" in err and "other tokens" not in err
+
+
+@pytest.mark.parametrize(
+    ("edition", "code", "said"), [(1, 0, "now give other tokens"), (2, 2, "began with token hash")]
+)
+def test_other_tokens_from_the_same_files_are_refused_but_for_a_released_run(cli, released, edition, code, said):
+    Path("stopped/metrics.json").write_text(json.dumps(released | {"token_hash": "0", "template_edition": edition}))
+    assert said in cli("train", "resume=stopped", code=code).err

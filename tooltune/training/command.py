@@ -39,6 +39,7 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
         setup = check_setup(config, ranks, claim)
         if target_is_default and ranks.main:
             suggest_native(setup.tokenizer)
+        sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
         suite = ranks.each(lambda: _suite(config, setup, data))
         evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
@@ -85,7 +86,7 @@ def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
 
 def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, traces_per_step: int) -> RunRecord:
     """What a resumed run must find unchanged."""
-    scored = resolve(config.eval.path, whole=True) if config.eval.path else []
+    scored = resume.sources_as_begun(config, resolve(config.eval.path, whole=True) if config.eval.path else [])
     inputs = [InputRecord(**source, trained_on=True) for source in describe_inputs(sources)]
     inputs += [InputRecord(**source, trained_on=False) for source in describe_inputs(scored)]
     return RunRecord(

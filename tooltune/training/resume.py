@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from tooltune.config import C, Config, flatten
+from tooltune.data_prep.first_edition import as_begun
+from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
 from tooltune.files import file_digest
 from tooltune.records import RunRecord
@@ -100,6 +102,16 @@ def check_folder(config: Config, claim: Claim) -> None:
     _take(claim, Path(config.resume).expanduser())
 
 
+def sources_as_begun(config: Config, sources: list[Source]) -> list[Source]:
+    """The first release read a folder's held-out files too. A run that it began goes on with the files that it had."""
+    if config.resume is None or not is_run(config.resume):
+        return sources
+    record = Run.open(config.resume).record
+    if record.template_edition > 1:
+        return sources
+    return [as_begun(source, _hashes(record)) for source in sources]
+
+
 def open_run(config: Config, facts: RunRecord, claim: Claim) -> Run:
     """`facts` describe the model and the data. On a resume they must be the same as when the run began."""
     if config.resume and is_run(config.resume):
@@ -125,11 +137,19 @@ def _check_facts(name: str, then: RunRecord, now: RunRecord) -> None:
     if changed := sorted(file for file in old.keys() | new.keys() if old.get(file) != new.get(file)):
         raise UsageError(f"{changed[0]} has changed since {name} began. Restore it, or start a new run.")
     for fact in _FIXED_FACTS:
-        if getattr(then, fact) != getattr(now, fact):
-            raise UsageError(
-                f"{name} began with {fact.replace('_', ' ')} {getattr(then, fact)}, "
-                f"which is now {getattr(now, fact)}. Restore that, or start a new run."
+        if getattr(then, fact) == getattr(now, fact):
+            continue
+        if fact == "token_hash" and then.template_edition == 1:
+            log.warning(
+                "%s was begun by tooltune 0.1.0. Its files are unchanged but now give other tokens, most likely "
+                "because records that were misread or dropped are now read whole. It goes on with these.",
+                name,
             )
+            continue
+        raise UsageError(
+            f"{name} began with {fact.replace('_', ' ')} {getattr(then, fact)}, "
+            f"which is now {getattr(now, fact)}. Restore that, or start a new run."
+        )
 
 
 def _hashes(record: RunRecord) -> dict[str, str]:
