@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
-from tooltune.data_prep.pipeline import read_traces
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.generation import adapters, models
 from tooltune.generation.local import for_inference
 from tooltune.shipping.runtime_checks import check_runtimes, references
@@ -28,7 +28,7 @@ def main() -> None:
 
     spec = adapters.find(str(arguments.run), ModelConfig(), TargetConfig())
     loaded = models.load(spec)
-    held_out = read_traces(arguments.run / "validation.jsonl")[0]
+    held_out = traces_at(arguments.run / "validation.jsonl")
     steps = Samples(held_out, own=True).steps(loaded.fmt, count=sys.maxsize)
     with for_inference(loaded.model):
         wanted = references(loaded, steps)

@@ -12,6 +12,7 @@ from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
 from tooltune.formats.frames import format_for, suggest_native
 from tooltune.formats.grammar import Constraint
+from tooltune.shipping.modelfile import modelfile
 from tooltune.trace import Call, Turn, to_messages
 
 # By the start of the template's name. The first that fits applies, and None is a refusal.
@@ -144,6 +145,12 @@ def test_a_step_that_the_template_would_garble_is_refused(name, step):
         native(name).example(trace([WEATHER], user("Go"), step), 1)
 
 
+def test_a_thought_that_the_prompt_opened_is_no_answer_until_it_is_closed():
+    fmt = native("qwen3_5_think")
+    assert fmt.parse("The user wants").calls is None and fmt.words_so_far("The user wants") == ""
+    assert fmt.parse("The user wants it.\n</think>\n\nHere.").content == "Here."
+
+
 def test_gpt_oss_may_name_the_tool_after_the_channel():
     text = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}'
     reply = native("gptoss").parse(f"<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant{text}")
@@ -200,6 +207,14 @@ def test_a_template_that_is_not_jinja_gets_a_message():
     for target in ("json", "native"):
         with pytest.raises(UsageError, match="chat template"):
             format_for(tiny.tokenizer("{% for m in messages %}"), TargetConfig(target))
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_a_modelfile_holds_the_forms_call_and_none_of_the_marks_that_it_was_learned_with(name):
+    fmt = native(name)
+    text = modelfile(fmt, [SHIP], 4096, adds_bos=False)
+    assert "$call.Function.Name" in text and SHIP.name in text
+    assert "zz" not in text and "@@" not in text
 
 
 def test_native_is_suggested_only_where_there_is_one(caplog):

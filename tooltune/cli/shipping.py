@@ -1,15 +1,11 @@
 """`export` and `publish`."""
 
 import argparse
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from tooltune.shipping.export import Options
+from tooltune.shipping.options import Options
 
 
-def _options(arguments: argparse.Namespace) -> "Options":
-    from tooltune.shipping.export import Options
-
+def _options(arguments: argparse.Namespace) -> Options:
     return Options(
         merge=arguments.merge,
         tolerance=arguments.tolerance,

@@ -9,10 +9,11 @@ from jinja2 import TemplateError
 
 from tooltune.errors import UsageError
 from tooltune.formats import tagged
-from tooltune.formats.base import Format, Frame, TokenId, to_call
+from tooltune.formats.base import Format, Frame, TokenId
 from tooltune.formats.escaping import ESCAPE_MARK, map_strings
 from tooltune.formats.families import FAMILIES, HARMONY, HERMES, LLAMA, Family
 from tooltune.formats.grammar import Constraint
+from tooltune.formats.native_replies import ReplyReader
 from tooltune.formats.template import render
 from tooltune.trace import NO_TOOL_FITS, Call, Json, Reply, Tool, Turn, to_messages
 
@@ -38,6 +39,7 @@ class NativeFormat(Format):
         self.parallel = self._writes(replace(_CALLING, calls=(_PROBE_CALL, _PROBE_CALL)))
 
     def _find_family(self) -> Family:
+        """The first family whose reader finds the call that the template wrote. Each is tried in `self.family`."""
         self.family = HERMES
         try:
             if _PROBE_TOOLS[0].description not in self.prompt(_PROBE_TOOLS, [_QUESTION]):
@@ -55,6 +57,7 @@ class NativeFormat(Format):
         raise UsageError(f"target=native does not know this model's form of call: {written[:200]!r}. {_ADVICE}")
 
     def _writes(self, turn: Turn) -> bool:
+        """Whether the turn's calls can be written and read back."""
         try:
             return self.parse(self.target(_PROBE_TOOLS, [_QUESTION, turn]), _PROBE_TOOLS).calls == turn.calls
         except TemplateError:
@@ -88,6 +91,7 @@ class NativeFormat(Format):
 
     @cached_property
     def _call_end(self) -> str:
+        """Some templates end a reply with calls in a token of its own."""
         whole = self._render(_PROBE_TOOLS, [_QUESTION, _CALLING], add_generation_prompt=False)
         ends_as_usual = whole.rstrip().endswith(self.frame.end)
         special = [family.call_end for family in FAMILIES if family.call_end in self.frame.control]
@@ -176,47 +180,15 @@ class NativeFormat(Format):
             message["tool_call_id"] = call_id(message["tool_call_id"])
         return message
 
-    def _split(self, text: str) -> tuple[str, str | None]:
-        """The thought, and the rest. There is no rest while the thought is open."""
-        opener, closer = self.family.thought
-        text = text.lstrip().removeprefix(self.family.turn_lead)
-        if not self.thinks:
-            return "", text
-        thought, closed, rest = text.partition(closer)
-        # A call that comes first may quote the closing tag.
-        if closed and (self.opens_thought or text.startswith(opener) or self.family.opener not in thought):
-            return thought.removeprefix(opener).strip(), rest.lstrip()
-        if text.startswith(opener):
-            return text.removeprefix(opener).strip(), None
-        return "", text
-
     def parse(self, text: str, tools: Sequence[Tool] = ()) -> Reply:
-        thought, body = self._split(text)
-        if body is None:
-            return Reply(text, None, thought=thought)
-        try:
-            words, found = self.family.read(body.removeprefix(self.family.answer_lead), tools)
-            calls = tuple(to_call(call.to_json()) for call in found)
-        except (ValueError, RecursionError):
-            return Reply(text, None, thought=thought)
-        unread = self.family is not LLAMA and self.family.opener in words
-        unclosed = calls and self.family.closer not in body.rpartition(self.family.opener)[2]
-        if unread or unclosed:
-            return Reply(text, None, thought=thought)
-        return Reply(text, calls, words.strip(), thought)
+        return self._reader.parse(text, tools)
 
     def words_so_far(self, text: str) -> str:
-        opener, closer = self.family.thought
-        body = self._split(text)[1]
-        if body is None or opener.startswith(body[: len(opener)]) or (self.opens_thought and closer not in text):
-            return ""
-        lead = self.family.answer_lead
-        if self.family.turn_lead.startswith(body) or not body.startswith(lead):
-            return ""
-        if self.family is LLAMA:
-            is_call = body.startswith(("{", tagged.PYTHON_TAG)) or tagged.PYTHON_TAG.startswith(body)
-            return "" if is_call else body.strip()
-        return tagged.words_before(self.family.opener, body.removeprefix(lead))
+        return self._reader.words_so_far(text)
+
+    @property
+    def _reader(self) -> ReplyReader:
+        return ReplyReader(self.family, self.thinks, self.opens_thought, needs_closed_thought=self.frame.edition > 1)
 
     def grammar(self, tools: Sequence[Tool], constraint: Constraint, token_id: TokenId) -> str:
         if not self.has_grammar:

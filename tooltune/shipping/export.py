@@ -1,16 +1,12 @@
 """Writes a PEFT folder, a merged model or a GGUF, and checks each where it runs."""
 
 import logging
-import shutil
-import tempfile
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import RunError, UsageError
 from tooltune.files import atomic_folder, read_json, write_json, write_text
-from tooltune.formats import Format
 from tooltune.formats.template import DATE
 from tooltune.generation import adapters, models
 from tooltune.generation.adapters import CARD, ModelSpec
@@ -19,11 +15,11 @@ from tooltune.generation.models import LoadedModel
 from tooltune.generation.pretrained import model_class
 from tooltune.generation.request import Request, Sampling
 from tooltune.runs import is_run, refuse_used
-from tooltune.shipping import for_runtimes, weights
+from tooltune.shipping import weights
 from tooltune.shipping.card import model_card
-from tooltune.shipping.checks import Checks, GgufChecks
-from tooltune.shipping.gguf import Toolchain
-from tooltune.shipping.runtime_checks import Reference, check_runtimes, references
+from tooltune.shipping.checks import Checks
+from tooltune.shipping.for_runtimes import GgufExport
+from tooltune.shipping.options import Options
 from tooltune.shipping.samples import Samples
 from tooltune.trace import Call, Json, to_messages
 
@@ -38,26 +34,6 @@ PLACEHOLDER = "path/to/this/folder"
 Outcome = tuple[list[int], tuple[Call, ...] | str]
 
 
-@dataclass(frozen=True)
-class Options:
-    """The flags of `export`; see docs/shipping.md."""
-
-    merge: bool = False
-    tolerance: float | None = None
-    base_model: str | None = None
-    trust_remote_code: bool = False
-    gguf: str | None = None
-    traces: str | Path | None = None
-    pin_tools: bool = True
-    check_runtimes: bool = True
-
-    def __post_init__(self) -> None:
-        if self.tolerance is not None and not 0 <= self.tolerance <= 1:
-            raise UsageError("--tolerance is a share. Give 0 to 1.")
-        if self.gguf is None and (self.traces or not self.pin_tools or not self.check_runtimes):
-            raise UsageError("--traces, --no-pin-tools and --no-runtime-check apply to a GGUF. Add --gguf TYPE.")
-
-
 def export(source: str, output: Path, options: Options) -> Checks:
     """The folder appears only if the checks pass."""
     refuse_used(output)
@@ -65,7 +41,7 @@ def export(source: str, output: Path, options: Options) -> Checks:
     if not spec.adapter or not spec.card:
         raise UsageError(f"{source} is not an adapter that tooltune trained. Name a run folder.")
     run = _run_of(spec.adapter)
-    gguf = _GgufExport(options, run) if options.gguf is not None else None
+    gguf = GgufExport(options, run) if options.gguf is not None else None
     card = spec.card | {"model": _public_base(spec, options)}
     loaded = models.load(spec)
     wanted = _outcomes(loaded)
@@ -90,74 +66,6 @@ def export(source: str, output: Path, options: Options) -> Checks:
     if not options.merge and read_json(output / "adapter_config.json").get("trainable_token_indices"):
         log.warning("This adapter has trained token rows, which vLLM cannot load. For vLLM, export with --merge.")
     return checks
-
-
-class _GgufExport:
-    """The steps that `--gguf` adds. What can be refused is refused on creation, before any weights are loaded."""
-
-    def __init__(self, options: Options, run: Path | None) -> None:
-        self._options = options
-        self._samples = Samples.find(run, options.traces)
-        self._toolchain = Toolchain.find(options.gguf or "")
-        self._pinned = for_runtimes.tools_to_pin(self._samples) if options.pin_tools else []
-        self._references: list[Reference] = []
-        self._context = 0
-
-    def observe(self, loaded: LoadedModel) -> None:
-        """Notes what the adapter does, before merging uses it up."""
-        steps = self._samples.steps(loaded.fmt)
-        longest = max((len(loaded.encode(loaded.fmt.prompt(step.tools, step.turns))) for step in steps), default=0)
-        self._context = for_runtimes.context_for(longest, models.context_length(loaded.model.config))
-        if self._options.check_runtimes:
-            self._references = references(loaded, steps)
-
-    def write(self, loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            merged = Path(scratch)
-            if self._options.merge:
-                _share_files(folder, merged)
-            else:
-                weights.write_tokenizer(loaded, merged)
-                weights.write_merged(loaded, spec, merged)
-            for_runtimes.write_gguf(self._toolchain, merged, loaded.fmt, spec.model, folder)
-        for_runtimes.write_modelfile(loaded.fmt, self._pinned, self._context, folder)
-
-    def check(self, fmt: Format, folder: Path) -> GgufChecks:
-        """A difference is reported and fails nothing, since quantising is meant to round, unless a tolerance is set."""
-        options = self._options
-        found = check_runtimes(folder, fmt, self._references, self._context) if options.check_runtimes else []
-        installed = [check for check in found if check.installed]
-        if installed and not any(check.ran for check in installed):
-            raise RunError(
-                f"{installed[0].name} cannot run the GGUF ({installed[0].failure}), so nothing was written. "
-                "Upgrade it, or pass --no-runtime-check."
-            )
-        for check in installed:
-            if options.tolerance is not None and check.compared - check.same_calls > options.tolerance * check.compared:
-                raise RunError(
-                    f"In {check.name}, only {check.same_calls} of {check.compared} replies have the adapter's calls, "
-                    "so nothing was written. Choose a wider --gguf type, or raise --tolerance."
-                )
-        return GgufChecks(
-            kind=self._toolchain.kind,
-            target=fmt.name,
-            tool_text=fmt.frame.tool_text,
-            context=self._context,
-            own_samples=self._samples.own,
-            pinned=len(self._pinned),
-            may_pin=options.pin_tools,
-            runtimes=found,
-        )
-
-
-def _share_files(folder: Path, scratch: Path) -> None:
-    """Weights are linked where the disk allows it. They are large, and the converter only reads them."""
-    for file in (file for file in folder.iterdir() if file.is_file()):
-        if file.suffix == ".safetensors":
-            with suppress(OSError):
-                (scratch / file.name).hardlink_to(file)
-        if not (scratch / file.name).exists():
-            shutil.copy(file, scratch)
 
 
 def _count_same(wanted: list[Outcome], spec: ModelSpec, card: Json, folder: Path, options: Options) -> int:

@@ -1,46 +1,123 @@
-"""Adds `model.gguf` and Ollama's `Modelfile` to an export."""
+"""Adds `model.gguf` and Ollama's `Modelfile` to an export, and has them checked."""
 
 import shutil
+import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tooltune.config import ModelConfig
+from tooltune.errors import RunError
 from tooltune.files import read_json, write_json, write_text
 from tooltune.formats import Format
-from tooltune.shipping import gguf, modelfile
+from tooltune.generation import models
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.models import LoadedModel
+from tooltune.shipping import gguf, modelfile, weights
+from tooltune.shipping.checks import GgufChecks
+from tooltune.shipping.options import Options
+from tooltune.shipping.runtime_checks import Reference, check_runtimes, references
 from tooltune.shipping.samples import MOST_PINNED, Samples
-from tooltune.shipping.weights import base_file
 from tooltune.trace import Tool, Turn
 
 # Ollama's default of 4,096 tokens would drop the start of a long conversation without a word.
 _LEAST_CONTEXT = 8192
 
 
-def write_gguf(toolchain: gguf.Toolchain, merged: Path, fmt: Format, base: ModelConfig, folder: Path) -> None:
+class GgufExport:
+    """The steps that `--gguf` adds. What can be refused is refused on creation, before any weights are loaded."""
+
+    def __init__(self, options: Options, run: Path | None) -> None:
+        self._options = options
+        self._samples = Samples.find(run, options.traces)
+        self._toolchain = gguf.Toolchain.find(options.gguf or "")
+        self._pinned = _tools_to_pin(self._samples) if options.pin_tools else []
+        self._references: list[Reference] = []
+        self._context = 0
+
+    def observe(self, loaded: LoadedModel) -> None:
+        """Notes what the adapter does, before merging uses it up."""
+        steps = self._samples.steps(loaded.fmt)
+        longest = max((len(loaded.encode(loaded.fmt.prompt(step.tools, step.turns))) for step in steps), default=0)
+        self._context = _context_for(longest, models.context_length(loaded.model.config))
+        if self._options.check_runtimes:
+            self._references = references(loaded, steps)
+
+    def write(self, loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
+        """Into a folder that has the rest of the export."""
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            merged = Path(scratch)
+            if self._options.merge:
+                _share_files(folder, merged)
+            else:
+                weights.write_tokenizer(loaded, merged)
+                weights.write_merged(loaded, spec, merged)
+            _write_gguf(self._toolchain, merged, loaded.fmt, spec.model, folder)
+        _write_modelfile(loaded.fmt, self._pinned, self._context, folder)
+
+    def check(self, fmt: Format, folder: Path) -> GgufChecks:
+        """A difference is reported and fails nothing, since quantising is meant to round, unless a tolerance is set."""
+        options = self._options
+        found = check_runtimes(folder, fmt, self._references, self._context) if options.check_runtimes else []
+        installed = [check for check in found if check.installed]
+        if installed and not any(check.ran for check in installed):
+            raise RunError(
+                f"{installed[0].name} cannot run the GGUF ({installed[0].failure}), so nothing was written. "
+                "Upgrade it, or pass --no-runtime-check."
+            )
+        for check in installed:
+            if options.tolerance is not None and check.compared - check.same_calls > options.tolerance * check.compared:
+                raise RunError(
+                    f"In {check.name}, only {check.same_calls} of {check.compared} replies have the adapter's calls, "
+                    "so nothing was written. Choose a wider --gguf type, or raise --tolerance."
+                )
+        return GgufChecks(
+            kind=self._toolchain.kind,
+            target=fmt.name,
+            tool_text=fmt.frame.tool_text,
+            context=self._context,
+            own_samples=self._samples.own,
+            pinned=len(self._pinned),
+            may_pin=options.pin_tools,
+            runtimes=found,
+        )
+
+
+def _share_files(folder: Path, scratch: Path) -> None:
+    """Weights are linked where the disk allows it. They are large, and the converter only reads them."""
+    for file in (file for file in folder.iterdir() if file.is_file()):
+        if file.suffix == ".safetensors":
+            with suppress(OSError):
+                (scratch / file.name).hardlink_to(file)
+        if not (scratch / file.name).exists():
+            shutil.copy(file, scratch)
+
+
+def _write_gguf(toolchain: gguf.Toolchain, merged: Path, fmt: Format, base: ModelConfig, folder: Path) -> None:
     """`merged` is a scratch copy of the merged model, which is changed into what the converter should see."""
     write_text(merged / "chat_template.jinja", fmt.portable_template)
     settings = read_json(merged / "tokenizer_config.json")
     settings.pop("chat_template", None)
     # Training's text is the template's alone, so a runtime may add a first token only where the template has it.
     write_json(merged / "tokenizer_config.json", settings | {"add_bos_token": _starts_with_bos(fmt)})
-    if vocabulary := base_file(base, "tokenizer.model"):  # The converter reads SentencePiece's own file.
+    if vocabulary := weights.base_file(base, "tokenizer.model"):  # The converter reads SentencePiece's own file.
         shutil.copyfile(vocabulary, merged / "tokenizer.model")
     toolchain.convert(merged, folder / gguf.FILE, name=Path(base.name).name)
 
 
-def write_modelfile(fmt: Format, pinned: Sequence[Tool], context: int, folder: Path) -> None:
+def _write_modelfile(fmt: Format, pinned: Sequence[Tool], context: int, folder: Path) -> None:
     """For the GGUF in this folder."""
     adds_bos = gguf.adds_bos(folder / gguf.FILE)
     write_text(folder / modelfile.FILE, modelfile.modelfile(fmt, pinned, context, adds_bos))
 
 
-def tools_to_pin(samples: Samples) -> list[Tool]:
+def _tools_to_pin(samples: Samples) -> list[Tool]:
     """The user's tools, if they are few enough to be one list."""
     tools = samples.tools()
     return tools if samples.own and len(tools) <= MOST_PINNED else []
 
 
-def context_for(longest_prompt: int, most: int) -> int:
+def _context_for(longest_prompt: int, most: int) -> int:
     """A runtime's context: room for a conversation twice as long as the samples'."""
     return min(most, max(_LEAST_CONTEXT, 2 ** (2 * longest_prompt).bit_length()))
 

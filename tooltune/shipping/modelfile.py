@@ -7,22 +7,19 @@ instead, for as long as the request's tool still looks like it.
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from tooltune.formats import ArrayFormat, Format, NativeFormat
-from tooltune.formats.arguments import fields, layers
 from tooltune.formats.families import HARMONY, LLAMA
 from tooltune.formats.tagged import OPEN
 from tooltune.shipping import gguf
 from tooltune.shipping.go_template import Code, action, block, cases, quote, switch, text
-from tooltune.shipping.ollama_layout import STARTS, Kind, Layout, Notation, Pairs, Pieces, Slot
-from tooltune.trace import Json, Tool
+from tooltune.shipping.modelfile_arguments import ArgumentWriter
+from tooltune.shipping.ollama_layout import STARTS, Kind, Layout, Pieces, Slot
+from tooltune.trace import Tool
 
 FILE = "Modelfile"
-# Objects that lie deeper in a call's arguments keep Ollama's alphabetical order.
-_ORDERED_DEPTH = 5
 _SOURCES = {"system": "$system", "content": "$message.Content", "thought": "$message.Thinking"}
 
 
@@ -54,18 +51,12 @@ class _Writer:
         self._fmt = fmt
         self._pinned = pinned
         self._layout = Layout(fmt, pinned)
-        self._notation = self._layout.pairs.notation if self._layout.pairs else None
         self._trimmers: dict[str, tuple[str, list[str]]] = {}
         self._bos = fmt.frame.tokens.get("bos_token", "") if adds_bos else ""
-        # The templates that write an argument's value, by the order of its keys and the template for each key's value.
-        self._orders: dict[tuple[tuple[str, str], ...], str] = {(): "value"}
 
     def template(self) -> Code:
         conversation = self._conversation()
-        definitions = self._tools() + self._arguments()
-        for order, name in self._orders.items():
-            definitions += block(f'define "{name}"', _value(name, dict(order), self._notation))
-        definitions += block('define "json"', _value("json", {}, None))
+        definitions = self._tools() + ArgumentWriter(self._layout.pairs).definitions(self._ordered_tools())
         return self._hints() + conversation + definitions + self._helpers()
 
     def _hints(self) -> Code:
@@ -83,28 +74,24 @@ class _Writer:
         return block("if false", lines)
 
     def _conversation(self) -> Code:
+        """`$before` names what was written last, on which the text that leads into the next message depends."""
         openings = {
             start: self._code(self._layout.opening("system" in start, "tools" in start), opening=True)
             for start in STARTS
         }
         closings = {before: self._layout.closing(before) for before in ("user", "tool", "words", "system")}
+        noting = {
+            'eq $message.Role "user"': action("$lastUser = $index"),
+            'and (eq $index 0) (eq $message.Role "system")': [
+                *action("$system = $message.Content"),
+                *action('$before = "start+system"'),
+            ],
+        }
         return [
             *action('$before := "start"'),
             *action('$system := ""'),
             *action("$lastUser := -1"),
-            *block(
-                "range $index, $message := .Messages",
-                cases(
-                    {
-                        'eq $message.Role "user"': action("$lastUser = $index"),
-                        'and (eq $index 0) (eq $message.Role "system")': [
-                            *action("$system = $message.Content"),
-                            *action('$before = "start+system"'),
-                        ],
-                    },
-                    [],
-                ),
-            ),
+            *block("range $index, $message := .Messages", cases(noting, [])),
             *block("if .Tools", action('$before = print $before "+tools"')),
             *switch("$before", openings),
             *block("range $index, $message := .Messages", self._message()),
@@ -146,19 +133,21 @@ class _Writer:
         if not found:
             return []
         # Mostly only the first text differs, so the rest is written once.
-        leads = {before: self._code(pieces[:1], before.startswith("start")) for before, pieces in found.items()}
+        leads = {before: self._code(pieces[:1], before in STARTS) for before, pieces in found.items()}
         rests = {pieces[1:] for pieces in found.values()}
         if len(rests) == 1 and all(isinstance(pieces[0], str) for pieces in found.values()):
             return switch("$before", leads) + self._code(rests.pop())
-        return switch(
-            "$before", {before: self._code(each, before.startswith("start")) for before, each in found.items()}
-        )
+        wholes = {before: self._code(pieces, before in STARTS) for before, pieces in found.items()}
+        return switch("$before", wholes)
 
     def _code(self, pieces: Pieces, opening: bool = False) -> Code:
+        """Pieces that hold two calls become a loop over the message's calls."""
         if opening and pieces and isinstance(pieces[0], str):
             pieces = (pieces[0].removeprefix(self._bos), *pieces[1:])
         if Slot("arguments") not in pieces:
             return self._slots(pieces, "$message.ToolName")
+        # Ollama hands back the words before a call with the line break that followed them.
+        pieces = tuple(replace(each, trims_end=True) if _is_content(each) else each for each in pieces)
         start = pieces.index(Slot("name"))
         end = pieces.index(Slot("arguments")) + 1
         between = pieces[end : pieces.index(Slot("name"), end)] if pieces.count(Slot("arguments")) > 1 else ("\n",)
@@ -195,6 +184,7 @@ class _Writer:
         return name
 
     def _tools(self) -> Code:
+        """Each tool of the request: its pinned text if it still looks the same, or else what Ollama passes on."""
         from_request = action('template "tool" $tool.Function')
         exact = {f"eq $seen {quote(_seen(tool))}": text(self._layout.tool_text(tool)) for tool in self._pinned}
         each = block("if $index", text(self._layout.between_tools))
@@ -202,33 +192,11 @@ class _Writer:
             each += _SEEN
         return block('define "tools"', block("range $index, $tool := .", each + cases(exact, from_request)))
 
-    def _arguments(self) -> Code:
-        """Ollama sorts a call's arguments, and a pinned tool's get back the order of its schema."""
+    def _ordered_tools(self) -> list[Tool]:
+        """The tools whose arguments training wrote in the order of their schema."""
         pairs = self._layout.pairs
-        orders: dict[str, dict[str, str]] = {"": {}}
-        if self._fmt.frame.tool_text != "ollama" and not (pairs and pairs.sorts_keys):
-            orders |= {tool.name: self._order_of(self._fmt.shown(tool).schema) for tool in self._pinned}
-        if pairs:
-            by_name = {name: action("$ := .Arguments") + _pairs(pairs, order) for name, order in orders.items()}
-        else:
-            by_name = {name: action(f'template "{self._named(order)}" .Arguments') for name, order in orders.items()}
-        return block('define "arguments"', switch(".Name", by_name))
-
-    def _order_of(self, root: Json, schema: Any = None, depth: int = 0) -> dict[str, str]:
-        """Each key, in order, with the template for its value. It is empty where alphabetical order is right."""
-        schema = schema if depth else root
-        if depth > _ORDERED_DEPTH:
-            return {}
-        known = fields(schema, root)
-        if not known:
-            items = [layer["items"] for layer in layers(schema, root) if "items" in layer]
-            return self._order_of(root, items[0], depth + 1) if items else {}
-        order = {key: self._named(self._order_of(root, spec, depth + 1)) for key, spec in known.items()}
-        alphabetical = list(order) == sorted(order) and set(order.values()) == {"value"}
-        return {} if alphabetical else order
-
-    def _named(self, order: dict[str, str]) -> str:
-        return self._orders.setdefault(tuple(order.items()), f"value {len(self._orders)}")
+        alphabetical = self._fmt.frame.tool_text == "ollama" or (pairs and pairs.sorts_keys)
+        return [] if alphabetical else [self._fmt.shown(tool) for tool in self._pinned]
 
     def _helpers(self) -> Code:
         markers = [marker for marker in self._fmt.escaper.markers if marker[0].isascii()]
@@ -251,58 +219,8 @@ class _Writer:
         return [line for line in helpers.splitlines() if line.strip()]
 
 
-def _members(order: dict[str, str], between: str, member: Code) -> Code:
-    """Runs `member` for each `$key` and `$value` of the mapping `$`: in this order, and then alphabetically."""
-    body = block("if $more", text(between)) + action("$more = true") + member
-    each = block("range $key, $value := $", body)
-    if order:
-        ranks = {f"eq $key {quote(key)}": action(f"$rank = {rank}") for rank, key in enumerate(order)}
-        ranked = action(f"$rank := {len(order)}") + cases(ranks, []) + block("if eq $rank $pass", body)
-        each = block(f"range $pass := {len(order) + 1}", block("range $key, $value := $", ranked))
-    return action("$more := false") + each
-
-
-def _value_of_key(order: dict[str, str], usual: str) -> Code:
-    return switch("$key", {key: action(f'template "{name}" $value') for key, name in ({"": usual} | order).items()})
-
-
-def _between(around: tuple[str, str], code: Code) -> Code:
-    return text(around[0]) + code + text(around[1])
-
-
-def _constants(variable: str, spellings: tuple[str, ...]) -> dict[str, Code]:
-    spelt = zip(("true", "false", "null"), spellings, strict=True)
-    return {f'eq (json {variable}) "{name}"': text(written) for name, written in spelt if written != name}
-
-
-def _value(name: str, order: dict[str, str], notation: Notation | None) -> Code:
-    """Writes a value in this notation, or as Python writes JSON. Go's own JSON has no spaces, and escapes `<`."""
-    if notation:
-        key = _between(notation.around_key, action("$key"))
-        string = _between(notation.around_text, action('template "prose" .'))
-    else:
-        key = action('template "string" $key') + text(": ")
-        string = action('template "string" .')
-    comma = notation.comma if notation else ", "
-    item = block("if $index", text(comma)) + action(f'template "{name}" $item')
-    member = key + _value_of_key(order, "json" if name == "json" else "value")
-    branches = {
-        'eq $type "string"': string,
-        'eq $type "[]interface {}" "[]string" "api.PropertyType"': _between(
-            ("[", "]"), block("range $index, $item := .", item)
-        ),
-        'eq $type "bool" "float64" "<nil>"': cases(
-            _constants(".", notation.constants) if notation else {}, action("json .")
-        ),
-    }
-    return action('$type := printf "%T" .') + cases(branches, _between(("{", "}"), _members(order, comma, member)))
-
-
-def _pairs(pairs: Pairs, order: dict[str, str]) -> Code:
-    string = _between(pairs.around_text, action('template "escaped" $value'))
-    other = _between(pairs.around_other, cases(_constants("$value", pairs.constants), _value_of_key(order, "value")))
-    member = text(pairs.lead) + action("$key") + cases({'eq (printf "%T" $value) "string"': string}, other)
-    return _members(order, pairs.between, member)
+def _is_content(piece: str | Slot) -> bool:
+    return isinstance(piece, Slot) and piece.part == "content"
 
 
 def _seen(tool: Tool) -> str:

@@ -108,8 +108,10 @@ class Layout:
 
     def opening(self, system: bool, tools: bool) -> Pieces:
         """The start of the prompt, to the end of the system prompt or the tools."""
-        before, _ = self._split(_start(system), tools, [_message(Kind("user"), _THIS)])
-        return before
+        try:
+            return self._split(_start(system), tools, [_message(Kind("user"), _THIS)])[0]
+        except TemplateError:  # Some templates need tools, and some take no system prompt.
+            return ()
 
     def message(self, before: str, kind: Kind) -> Pieces | None:
         """What a message adds after what `before` names, or None if the template refuses that."""

@@ -9,7 +9,8 @@ from huggingface_hub.utils import validate_repo_id
 from tooltune.errors import UsageError, first_line
 from tooltune.generation.adapters import CARD
 from tooltune.shipping import gguf, modelfile
-from tooltune.shipping.export import PLACEHOLDER, Options, export
+from tooltune.shipping.export import PLACEHOLDER, export
+from tooltune.shipping.options import Options
 
 # Only what an export consists of. Anything else that was left in the folder stays here.
 _SENT = (

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jinja2 import TemplateError
 
-from tooltune.data_prep.pipeline import read_traces
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth import sets
 from tooltune.formats import Format
 from tooltune.generation.request import Request, Sampling
@@ -29,7 +29,7 @@ class Samples:
     def find(cls, run: Path | None, given: str | Path | None) -> "Samples":
         """From the file that is given, or else from the run folder, or else synthetic."""
         files = [given] if given else [run / name for name in _RUN_FILES if run and (run / name).is_file()]
-        traces = [trace for file in files for trace in read_traces(file)[0]]
+        traces = [trace for file in files for trace in traces_at(file)]
         return cls(traces, own=True) if traces else cls.synthetic()
 
     @classmethod

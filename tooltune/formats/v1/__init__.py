@@ -110,10 +110,6 @@ class FirstNativeFormat(NativeFormat):
             raise TemplateError("the reply does not continue the template's own prompt")
         return whole[len(prompt) :].rpartition(self.frame.end)[0]
 
-    def _split(self, text: str) -> tuple[str, str | None]:
-        # A thought that is never closed was read as the reply.
-        return super()._split(text) if "</think>" in text else ("", text.lstrip())
-
     def _spoken(self, tools: Sequence[Tool], turns: Sequence[Turn], add_generation_prompt: bool) -> str:
         return _rendered(self, tools, [spoken(turn) for turn in turns], add_generation_prompt)
 
