@@ -107,7 +107,7 @@ def test_export_says_what_it_checked_and_that_json_calls_come_back_as_text(cli, 
     out = cli("export", learned("json"), "-o", "out", "--gguf", "q8_0", "--merge").out
     assert "llama.cpp: it starts. 2 of 2 prompts have the tokens of training, and 2 of 2 replies" in out
     assert "Ollama: it starts. 2 of 2 prompts have the text and number of tokens of training, and 2 of 2" in out
-    assert "as text" in out and "1 tools are pinned" in out
+    assert "as text" in out and "pinned, 1 in all" in out
     assert "ollama create" in Path("out/README.md").read_text()
     assert [file.name for file in Path().iterdir()] == ["out"]
     assert str(learned("json").parent).encode() not in Path("out/model.gguf").read_bytes()

@@ -39,7 +39,7 @@ class GgufChecks:
         """Which of the ways to give Ollama the tools of training is in force."""
         if self.pinned:
             return (
-                f"Ollama's tool list: {self.pinned} tools are pinned. The Modelfile holds their text as in training "
+                f"Ollama's tool list: pinned, {self.pinned} in all. The Modelfile holds their text as in training "
                 "(--no-pin-tools leaves it out). Any other tool is written from what Ollama passes on."
             )
         if self.tool_text == "ollama":

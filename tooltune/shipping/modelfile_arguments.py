@@ -19,6 +19,7 @@ class ArgumentWriter:
         self._pairs = pairs
         # The templates that write a value, by the order of its keys and the template for each key's value.
         self._names: dict[tuple[tuple[str, str], ...], str] = {(): "value"}
+        self._writers: dict[tuple[int, int], str] = {}
 
     def definitions(self, tools: Sequence[Tool]) -> Code:
         """Defines `arguments`, which gives these tools' calls the order of their schemas, and `json`."""
@@ -42,9 +43,16 @@ class ArgumentWriter:
         if not known:
             items = [layer["items"] for layer in layers(schema, root) if "items" in layer]
             return self._order_of(root, items[0], depth + 1) if items else {}
-        order = {key: self._named(self._order_of(root, spec, depth + 1)) for key, spec in known.items()}
+        order = {key: self._writer_for(root, spec, depth + 1) for key, spec in known.items()}
         alphabetical = list(order) == sorted(order) and set(order.values()) == {"value"}
         return {} if alphabetical else order
+
+    def _writer_for(self, root: Json, schema: Any, depth: int) -> str:
+        """Definitions that name each other are reached by very many paths, so each is worked out once."""
+        key = (id(schema), depth)
+        if key not in self._writers:
+            self._writers[key] = self._named(self._order_of(root, schema, depth))
+        return self._writers[key]
 
     def _named(self, order: dict[str, str]) -> str:
         return self._names.setdefault(tuple(order.items()), f"value {len(self._names)}")
