@@ -103,14 +103,15 @@ def test_the_openai_client_completes_a_tool_loop_with_the_prompts_of_training(le
     assert message.content == "Sun, then rain."
 
 
-def test_export_says_what_it_checked_and_that_json_calls_come_back_as_text(cli, learned):
-    out = cli("export", learned("json"), "-o", "out", "--gguf", "q8_0", "--merge").out
+@pytest.mark.parametrize("target", ["json", "hybrid"])
+def test_export_says_what_it_checked_and_that_these_calls_come_back_as_text(cli, learned, target):
+    out = cli("export", learned(target), "-o", "out", "--gguf", "q8_0", "--merge").out
     assert "llama.cpp: it starts. 2 of 2 prompts have the tokens of training, and 2 of 2 replies" in out
     assert "Ollama: it starts. 2 of 2 prompts have the text and number of tokens of training, and 2 of 2" in out
     assert "as text" in out and "pinned, 1 in all" in out
     assert "ollama create" in Path("out/README.md").read_text()
     assert [file.name for file in Path().iterdir()] == ["out"]
-    assert str(learned("json").parent).encode() not in Path("out/model.gguf").read_bytes()
+    assert str(learned(target).parent).encode() not in Path("out/model.gguf").read_bytes()
     listed = cli("publish", "out", "org/name", "--dry-run").out
     assert "model.gguf" in listed and "Modelfile" in listed
 

@@ -11,9 +11,11 @@ from jinja2 import TemplateError
 from tooltune.formats.base import DECODER, Frame, TokenId, to_call
 from tooltune.formats.grammar import Constraint, Rules
 from tooltune.formats.own import OwnFormat
-from tooltune.formats.template import compiled, jinja_source, settings_source
+from tooltune.formats.template import compiled, jinja_source, literal, settings_source
 from tooltune.trace import ANSWER, Call, Json, Reply, Tool, Turn
 
+# What runtimes are told starts a call. No reply has it, so their parsers, which would misread an array, leave it alone.
+DECOY = "<calls_come_back_as_text>"
 # The keywords that the compact tool list shows in a form of its own, or that say nothing to a model.
 _PLACED = ["type", "nullable", "properties", "$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions", "$schema"]
 _ANSWER_TOOL = Tool(ANSWER, "", {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]})
@@ -29,6 +31,10 @@ class ArrayFormat(OwnFormat):
         self.trigger = trigger
         self.name = "hybrid" if trigger else "json"
         super().__init__(frame)
+
+    @property
+    def portable_template(self) -> str:
+        return f"{{%- set tt_decoy = {literal(DECOY)} -%}}" + self._exported()
 
     def listing(self, tool: Tool) -> str:
         """The tool's lines in the prompt."""

@@ -11,6 +11,7 @@ from pathlib import Path
 import jinja2
 
 from tooltune.formats import ArrayFormat, Format, NativeFormat
+from tooltune.formats.array import DECOY
 from tooltune.formats.families import HARMONY, LLAMA
 from tooltune.formats.tagged import OPEN
 from tooltune.shipping import gguf
@@ -65,8 +66,7 @@ class _Writer:
         native = fmt if isinstance(fmt, NativeFormat) else None
         opener = native.family.opener if native else OPEN
         if isinstance(fmt, ArrayFormat):
-            # Given `[`, Ollama would take a tool's name in an answer for a call.
-            opener = "<calls come back as text>"
+            opener = DECOY
         lines = ["{{- range .Messages }}{{ if .ToolCalls }}" + opener + " {{ end }}{{ end }}"]
         if native and native.thinks and native.family not in (HARMONY, LLAMA):
             thought = "{{ .Thinking }}".join(part.strip() for part in native.family.thought)

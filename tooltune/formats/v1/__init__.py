@@ -60,10 +60,6 @@ class FirstArrayFormat(ArrayFormat):
     def _module(self) -> Any:
         return compiled(self._first_source).module
 
-    @property
-    def portable_template(self) -> str:
-        return self._exported()
-
     def prompt(self, tools: Sequence[Tool], turns: Sequence[Turn]) -> str:
         return _rendered(self, tools, turns, add_generation_prompt=True)
 
