@@ -147,7 +147,7 @@ class _Writer:
         if Slot("arguments") not in pieces:
             return self._slots(pieces, "$message.ToolName")
         # Ollama hands back the words before a call with the line break that followed them.
-        pieces = tuple(replace(each, trims_end=True) if _is_content(each) else each for each in pieces)
+        pieces = tuple(map(_with_words_trimmed, pieces))
         start = pieces.index(Slot("name"))
         end = pieces.index(Slot("arguments")) + 1
         between = pieces[end : pieces.index(Slot("name"), end)] if pieces.count(Slot("arguments")) > 1 else ("\n",)
@@ -219,8 +219,8 @@ class _Writer:
         return [line for line in helpers.splitlines() if line.strip()]
 
 
-def _is_content(piece: str | Slot) -> bool:
-    return isinstance(piece, Slot) and piece.part == "content"
+def _with_words_trimmed(piece: str | Slot) -> str | Slot:
+    return replace(piece, trims_end=True) if isinstance(piece, Slot) and piece.part == "content" else piece
 
 
 def _seen(tool: Tool) -> str:

@@ -24,7 +24,8 @@ class ArgumentWriter:
     def definitions(self, tools: Sequence[Tool]) -> Code:
         """Defines `arguments`, which gives these tools' calls the order of their schemas, and `json`."""
         pairs = self._pairs
-        orders = {"": {}} | {tool.name: self._order_of(tool.schema) for tool in tools}
+        orders: dict[str, dict[str, str]] = {"": {}}
+        orders |= {tool.name: self._order_of(tool.schema) for tool in tools}
         if pairs:
             by_name = {name: action("$ := .Arguments") + _pairs(pairs, order) for name, order in orders.items()}
         else:
