@@ -82,10 +82,3 @@ def _joined(chain: list[Step]) -> Tokens:
 
 def group_of(trace: Trace) -> str:
     return digest([trace.tools, [turn.content for turn in trace.turns[:1] if turn.role == "system"]])
-
-
-def tokenise(*arguments):  # type: ignore[no-untyped-def]
-    """Now in `tokenising`."""
-    from tooltune.training import tokenising
-
-    return tokenising.tokenise(*arguments)
