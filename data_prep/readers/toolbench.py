@@ -35,7 +35,7 @@ class Setting:
     repairs: frozenset[str]
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=512)
 def setting_in_system(system: str) -> Setting:
     """A step row's system prompt ends with the tools as a Python repr."""
     overview, _, listed = system.partition(TOOLS_MARK)
