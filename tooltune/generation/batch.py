@@ -51,6 +51,9 @@ class Row:
 class Batch:
     """Between calls it holds the logits of each row's next token: `advance` uses them, and `step` makes the next."""
 
+    _mask: torch.Tensor
+    _logits: torch.Tensor
+
     def __init__(self, model: PreTrainedModel, rows: list[Row]) -> None:
         self.rows = rows
         self._model = model

@@ -47,10 +47,9 @@ def _fused(layer: Lora, x: torch.Tensor) -> torch.Tensor:
     return _LoraProduct.apply(x, base.weight, base.bias, a, b, layer.scaling[name])
 
 
-def _is_plain(layer: torch.nn.Module) -> bool:
+def _is_plain(layer: Lora) -> bool:
     return (
-        type(layer) is Lora
-        and type(layer.base_layer) is torch.nn.Linear
+        type(layer.base_layer) is torch.nn.Linear
         and not layer.lora_variant
         and not any(layer.lora_bias.values())
         and not any(weight.requires_grad for weight in layer.base_layer.parameters())
@@ -60,7 +59,8 @@ def _is_plain(layer: torch.nn.Module) -> bool:
 
 def plain_lora_layers(model: torch.nn.Module) -> list[Lora]:
     """The layers that `fused_lora` can run: no quantisation, DoRA, dropout or trained bias."""
-    return [layer for layer in model.modules() if _is_plain(layer)]
+    layers: list[Lora] = [layer for layer in model.modules() if type(layer) is Lora]
+    return [layer for layer in layers if _is_plain(layer)]
 
 
 def fused_lora(layers: list[Lora]) -> AbstractContextManager[None]:

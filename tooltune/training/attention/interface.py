@@ -14,7 +14,11 @@ from tooltune.training.attention.sdpa import SdpaKernel
 from tooltune.training.tree import Tree
 
 _NAME = "tooltune_tree"
-_KERNELS = {"flash": flash.FlashKernel, "flex": FlexKernel, "sdpa": SdpaKernel}
+_KERNELS: dict[str, type[flash.FlashKernel | FlexKernel | SdpaKernel]] = {
+    "flash": flash.FlashKernel,
+    "flex": FlexKernel,
+    "sdpa": SdpaKernel,
+}
 # Models hand these down to attention, which has no use for them. Any other argument would change the result.
 _WITHOUT_EFFECT = {
     "cache_position",
