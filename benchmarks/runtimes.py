@@ -12,7 +12,7 @@ from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.generation import adapters, models
-from tooltune.generation.local import for_inference
+from tooltune.generation.inference import for_inference
 from tooltune.shipping.runtime_checks import check_runtimes, references
 from tooltune.shipping.samples import Samples
 

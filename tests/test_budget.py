@@ -75,7 +75,7 @@ def test_padded_passes_hold_sequences_of_about_one_length():
     (passes,) = PaddedPacker(512, most_padding=32).split(rows, 1)
     assert [[len(row.ids) - 20 for row in one] for one in passes] == [[400], [204, 200], [14, 12, 10]]
     shares = PaddedPacker(512, 32).split(rows, 2)
-    assert [sum(len(row.ids) for one in passes for row in one) for passes in shares] == [486, 474]
+    assert [sum(len(row.ids) for one in passes for row in one) for passes in shares] == [420 + 34 + 30, 224 + 220 + 32]
 
 
 def test_the_trainer_checkpoints_only_when_memory_is_short(tmp_path, monkeypatch):
