@@ -125,9 +125,11 @@ def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, r
         for given_as in workload.given_as
         for setting in stock_trl.settings_for(sum(_rows_by_update(workload, data, given_as), []), device)
     ]
+    if workload.model == "lfm2":  # transformers cannot keep packed sequences apart in its convolutions on a CPU.
+        stock = [arm for arm in stock if arm.setting != "packed"]
     runs: dict[Arm, list[Json]] = {arm: [] for arm in [*stock, Arm(SHARING_OFF), Arm(OURS)]}
-    if workload.model == "lfm2":  # It shares nothing either way.
-        del runs[Arm(SHARING_OFF)]
+    if workload.model == "lfm2":
+        del runs[Arm(SHARING_OFF)]  # It shares nothing either way.
     for _ in range(repeats):
         for arm, results in runs.items():
             work = (arm, workload, data, device, dtype)
