@@ -1,6 +1,5 @@
 """Stock `SFTTrainer` as the baseline, in each of the settings that might be its fastest."""
 
-import inspect
 import math
 
 import numpy as np
@@ -12,11 +11,11 @@ from transformers import AttentionInterface, PreTrainedTokenizerBase
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 from trl import SFTConfig, SFTTrainer
 
+from tooltune.training.attention.flash import TAKES_GROUPED_HEADS
 from tooltune.training.examples import Tokens
 
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
 _PADDED_ROWS = {"cpu": 4, "cuda": 8}
-_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def settings_for(rows: list[Tokens], device: str) -> list[str]:
@@ -85,10 +84,10 @@ def _packed_attention(
     **_: object,
 ) -> tuple[torch.Tensor, None]:
     """TRL's collator gives the bounds of the sequences in a pack."""
-    if not _TAKES_GROUPED_HEADS:
+    if not TAKES_GROUPED_HEADS:
         key, value = (each.repeat_interleave(module.num_key_value_groups, 1) for each in (key, value))
     by_token = [each.transpose(1, 2).flatten(0, 1).to(value.dtype) for each in (query, key, value)]
     bounds = (cu_seq_lens_q, cu_seq_lens_q, max_length_q, max_length_q)
-    options = {"enable_gqa": True} if _TAKES_GROUPED_HEADS else {}
+    options = {"enable_gqa": True} if TAKES_GROUPED_HEADS else {}
     output = varlen_attn(*by_token, *bounds, scale=scaling, window_size=(-1, 0), **options)
     return output.unflatten(0, (len(query), -1)), None

@@ -120,10 +120,11 @@ def _ratio(over: list[Json], under: list[Json], key: str) -> float:
 def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, repeats: int) -> Json:
     """Runs the arms in turn, `repeats` times. TRL's baseline is its fastest setting."""
     data = load_data(workload, folder)
+    rows = {given_as: sum(_rows_by_update(workload, data, given_as), []) for given_as in workload.given_as}
     stock = [
         Arm(setting, given_as)
         for given_as in workload.given_as
-        for setting in stock_trl.settings_for(sum(_rows_by_update(workload, data, given_as), []), device)
+        for setting in stock_trl.settings_for(rows[given_as], device)
     ]
     if workload.model == "lfm2":  # transformers cannot keep packed sequences apart in its convolutions on a CPU.
         stock = [arm for arm in stock if arm.setting != "packed"]
@@ -143,8 +144,7 @@ def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, r
         best = min(candidates, key=lambda arm: median(run["seconds"] for run in runs[arm]))
         against[given_as] = {
             "baseline": best.setting,
-            "baseline_tokens": workload.epochs
-            * sum(len(row.ids) for row in sum(_rows_by_update(workload, data, given_as), [])),
+            "baseline_tokens": workload.epochs * sum(len(row.ids) for row in rows[given_as]),
             "speed_up": _ratio(runs[best], ours, "seconds"),
             "memory_ratio": _ratio(ours, runs[best], "megabytes"),
         }

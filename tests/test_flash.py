@@ -64,7 +64,7 @@ class Operators(TorchDispatchMode):
 def test_the_variable_length_layout_equals_row_by_row(
     kind, checkpointing, grouped, flash_on_a_cpu, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(flash, "_TAKES_GROUPED_HEADS", grouped)
+    monkeypatch.setattr(flash, "TAKES_GROUPED_HEADS", grouped)
     for seed in range(5):
         model, rows = with_lora(tiny.random_model(kind, **MODELS[kind])), random_tree(Random(f"{kind}{seed}"))
         wanted = row_by_row(model, rows)

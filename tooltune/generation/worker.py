@@ -45,7 +45,6 @@ class Ticket:
     emit: Callable[[Event], object]
     stops: tuple[str, ...] = ()
     cancelled: bool = False
-    accepted: bool = False
     has_chosen_to_answer: bool = False
     said: str = ""
 
@@ -130,8 +129,7 @@ class Worker:
             ticket.emit(error if isinstance(error, UsageError) else UsageError(first_line(error)))
             return None
         self._open[row] = ticket
-        if not ticket.accepted:
-            ticket.accepted = True
+        if not ticket.has_chosen_to_answer:  # Otherwise this is its second row, and it was accepted with the first.
             ticket.emit("")
         return row
 

@@ -15,7 +15,7 @@ from tooltune.training.tree import Tree
 
 DTYPES = (torch.bfloat16, torch.float16)
 _LARGEST_HEAD = 256
-_TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
+TAKES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
 def runs_on(device: torch.device) -> bool:
@@ -41,7 +41,7 @@ class FlashKernel:
         self._paths = torch.from_numpy(paths).to(device) if len(paths) > len(tree.ids) else None
 
     def __call__(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, layer: Layer) -> torch.Tensor:
-        if not _TAKES_GROUPED_HEADS:
+        if not TAKES_GROUPED_HEADS:
             key = layer.for_every_head(key)
             value = layer.for_every_head(value)
         output = varlen_attn(
@@ -52,7 +52,7 @@ class FlashKernel:
             *self._longest,
             scale=layer.scale,
             window_size=(layer.window - 1 if layer.window else -1, 0),
-            **({"enable_gqa": True} if _TAKES_GROUPED_HEADS else {}),  # type: ignore[arg-type]
+            **({"enable_gqa": True} if TAKES_GROUPED_HEADS else {}),  # type: ignore[arg-type]
         )
         assert isinstance(output, torch.Tensor)
         return output[None]
