@@ -7,7 +7,6 @@ import torch
 from transformers import PreTrainedModel
 
 from tooltune.generation import cpu
-from tooltune.generation.cuda import without_cudnn_attention
 from tooltune.generation.kv_cache import only_full_attention
 
 
@@ -18,7 +17,6 @@ def for_inference(model: PreTrainedModel) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.eval()
-        undo.enter_context(without_cudnn_attention())
         if model.dtype == torch.float32:  # A 16-bit merge rounds away part of the adapter.
             _merge_into_copies(model, layers, undo)
         if model.device.type == "cpu":

@@ -12,6 +12,7 @@ from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
 from tooltune.generation import models
+from tooltune.generation.cuda import without_cudnn_attention
 from tooltune.generation.inference import for_inference
 from tooltune.ranks import Ranks
 from tooltune.toolformer.filtering import Filter
@@ -122,7 +123,7 @@ def annotate_all(
     done = ranks.once(lambda: _reopen(journal))
     if todo := [(number, text) for number, text in enumerate(texts) if number not in done]:
         model = ranks.each(lambda: models.load(job.setup.spec(), job.setup.device).model)
-        with for_inference(model):
+        with for_inference(model), without_cudnn_attention():
             annotator = ranks.each(lambda: Annotator(model, wire, tools, config, job.setup.args.seed))
             starts = range(0, len(todo), ranks.size)
             for start in progress.shown(starts, "Annotating", "rounds", len(starts)) if ranks.main else starts:
