@@ -9,7 +9,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from tooltune.config import Augment, DataConfig
+from tooltune.config import Augment, DataConfig, Filters
 from tooltune.data_prep.audit import left_out_lines
 from tooltune.data_prep.augment import augment
 from tooltune.data_prep.filters import Sieve
@@ -46,7 +46,7 @@ def prepare(
         (FirstSieve if first_edition else Sieve)(options.filters, avoid),
         ledger,
     )
-    if options.tools:
+    if options.tools and Path(options.tools).expanduser().is_file():
         sources = [_without_file(source, Path(options.tools).expanduser()) for source in sources]
     drafts: Iterable[Draft] = _mixed(sources, cleaner, ledger, seed)
     held: list[Draft] = []
@@ -138,7 +138,17 @@ def traces_at(paths: Any, tools: str | None = None, redact: bool = False) -> lis
 
     Few-shot examples are shown to a model, so they should be read with `redact`.
     """
-    traces, report = _read_all(resolve(paths, whole=True), DataConfig(tools=tools, redact=redact))
+    return _read_and_warn(paths, DataConfig(tools=tools, redact=redact))
+
+
+def tasks_at(paths: Any, tools: str | None) -> list[Trace]:
+    """As `traces_at`, but a step that an earlier task has too is still the model's to take."""
+    options = DataConfig(tools=tools, redact=False, filters=Filters(duplicates=False))
+    return _read_and_warn(paths, options)
+
+
+def _read_and_warn(paths: Any, options: DataConfig) -> list[Trace]:
+    traces, report = _read_all(resolve(paths, whole=True), options)
     if report["steps_dropped"] or report["dropped"]:
         log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
     return traces

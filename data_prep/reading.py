@@ -115,6 +115,8 @@ class SourceReader:
         if self._tools and not trace.tools:
             record.repairs.add("tool_list_added")
         trace = Trace(name, trace.tools or self._tools, tuple(tidied(trace.turns, record.repairs)))
+        row = record.raw
+        trace = replace(trace, free_arguments=_names(row, "free_arguments"), read_only=_names(row, "read_only"))
         check_order(trace.turns)
         if not trace.tools and any(trace.turns[index].calls for index in trace.targets):
             raise BadRecord("no_tool_list", "it makes calls, but lists no tools")
@@ -131,6 +133,14 @@ class SourceReader:
     def _chained_request(self, record: Record, previous: str, pending: _Pending) -> None:
         row = pending.chains.with_history(record.raw, previous)
         self._hold_request(record, LOG_READERS["request_response"](row, record.repairs), pending)
+
+
+def _names(row: Json, key: str) -> tuple[str, ...]:
+    """A log may use the key for something else, such as a flag, so only a list of texts is ours."""
+    given = row.get(key)
+    if isinstance(given, list) and all(isinstance(name, str) for name in given):
+        return tuple(given)
+    return ()
 
 
 def _seal_catalogue(folder: Path) -> dict[str, Json]:

@@ -149,4 +149,4 @@ def _rewritten(trace: Trace, change: Callable[[str], str]) -> Trace:
         )
         for turn in trace.turns
     ]
-    return Trace(change(trace.id), tuple(tools), tuple(turns))
+    return replace(trace, id=change(trace.id), tools=tuple(tools), turns=tuple(turns))

@@ -1,53 +1,111 @@
-"""The tool list that the user gives for records that have none."""
+"""Reads `TOOLS`: a Python file, MCP servers, or a file of schemas."""
 
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from tooltune.data_prep.containers import entries
-from tooltune.errors import UsageError, require_extra
+from tooltune.errors import UsageError
 from tooltune.messages import BadRecord, request_tools
-from tooltune.trace import Tool
+from tooltune.tools import contents
+from tooltune.tools.executor import Executor, Provider
+from tooltune.tools.python_file import PythonFile, host_command
+from tooltune.trace import Json, Tool
 
-_WANTED = "Give a .py file, or a JSON file with an OpenAI tool list or an MCP tools/list reply."
-_SAVE_THE_LIST = "Save the server's tools/list reply as a JSON file, and name that."
+_RUNNABLE = "a .py file, a JSON file with mcpServers, or an MCP server's URL"
+_WANTED = f"Give {_RUNNABLE}; or a JSON file with an OpenAI tool list or an MCP tools/list reply."
+
+
+def is_url(name: str | Path) -> bool:
+    return str(name).startswith(("http://", "https://"))
 
 
 def load_tools(name: str | Path | None) -> tuple[Tool, ...]:
-    """The tools of a Python file, or of a file of schemas. No name gives no tools."""
+    """The schemas. A server is started to list them, and no tool is called. No name gives no tools."""
     if not name:
         return ()
-    if str(name).startswith(("http://", "https://")):
-        raise UsageError(f"{name} is a live MCP server, and tooltune cannot list its tools. {_SAVE_THE_LIST}")
-    path = Path(name).expanduser()
-    if not path.is_file():
-        raise UsageError(f"The tool list {name} is not a file. {_WANTED}")
-    try:
-        tools = request_tools(_in_python(path) if path.suffix == ".py" else _in_json(path))
-    except BadRecord as bad:
-        raise UsageError(f"{name} is not a tool list: {bad}. {_WANTED}") from bad
+    with _faults_named(name):
+        if providers := _providers(str(name)):
+            tools = Executor(providers, timeout=None).tools
+        else:
+            tools = request_tools(_schemas_in(Path(name).expanduser()))
     if not tools:
         raise UsageError(f"{name} lists no tool. {_WANTED}")
     return tools
 
 
-def _in_python(path: Path) -> list[Any]:
-    require_extra("agent", "langchain_core")
-    from langchain_core.utils.function_calling import convert_to_openai_tool
+def executor_for(names: Sequence[str | Path], timeout: float | None) -> Executor:
+    """Runs the tools of all these. `timeout` is for one call, in seconds."""
+    providers = []
+    for name in names:
+        with _faults_named(name):
+            found = _providers(str(name))
+        if not found:
+            raise UsageError(f"{name} holds only schemas, which cannot be run. Give {_RUNNABLE}.")
+        providers += found
+    return Executor(providers, timeout)
 
-    from tooltune.tools.functions import tools_in
 
-    return [convert_to_openai_tool(tool) for tool in tools_in(str(path))]
+@contextmanager
+def _faults_named(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except BadRecord as bad:
+        raise UsageError(f"{name} is not a tool list: {bad}. {_WANTED}") from bad
 
 
-def _in_json(path: Path) -> list[Any]:
-    listed: list[Any] = []
+def _providers(name: str) -> list[Provider]:
+    """There are none in a file of schemas."""
+    if is_url(name):
+        without_secrets = re.sub(r"(?<=//)[^/]*@|\?.*", "", name)
+        return [_server(without_secrets, {"url": name})]
+    path = Path(name).expanduser()
+    if name != "calculator" and not path.is_file():
+        raise UsageError(f"The tool list {name} is not a file. {_WANTED}")
+    if name == "calculator" or path.suffix == ".py":
+        return [_in_python(name)]
+    named = [value["mcpServers"] for value in _objects_in(path) if "mcpServers" in value]
+    return [server for servers in named for server in _servers(name, servers)]
+
+
+def _in_python(file: str) -> Provider:
+    module = contents.open_file(file)
+    if contents.mcp_server(module) is None:
+        return PythonFile(file, module)
+    from tooltune.tools.servers import McpServer, own_process
+
+    return McpServer(file, own_process(host_command(file)))
+
+
+def _servers(file: str, named: Any) -> list[Provider]:
+    if not isinstance(named, dict) or not all(isinstance(entry, dict) for entry in named.values()):
+        raise UsageError(f"mcpServers in {file} must map each server's name to an object with its command or url.")
+    servers = [_server(name, entry) for name, entry in named.items() if not entry.get("disabled")]
+    if not servers:
+        raise UsageError(f"mcpServers in {file} names no server that is enabled. Add one.")
+    return servers
+
+
+def _server(name: str, entry: Json) -> Provider:
+    from tooltune.tools.servers import McpServer, address_of  # The SDK takes a second to import.
+
+    return McpServer(name, address_of(name, entry))
+
+
+def _objects_in(path: Path) -> Iterator[Json]:
     for position, value, dropped in entries(path, lambda value: isinstance(value, dict)):
         if dropped:
             raise BadRecord(dropped.reason, f"{position}: {dropped.detail}")
         if not isinstance(value, dict):
             raise BadRecord("invalid_tools", f"{position} is not an object")
-        if "mcpServers" in value:
-            raise UsageError(f"{path} names live MCP servers, and tooltune cannot list their tools. {_SAVE_THE_LIST}")
+        yield value
+
+
+def _schemas_in(path: Path) -> list[Any]:
+    listed: list[Any] = []
+    for value in _objects_in(path):
         reply = value["result"] if isinstance(value.get("result"), dict) else value
         if reply.get("nextCursor"):
             raise UsageError(f"{path} holds one page of a tools/list reply. Put the tools of all pages in one list.")

@@ -2,22 +2,16 @@
 
 import copy
 import json
-import sys
-import zipfile
 from collections import Counter
 from random import Random
-from unittest.mock import MagicMock, patch
 
 import pytest
 
-from tooltune.scoring import bfcl, download
+from tests.official import eval_runner
+from tooltune.scoring import bfcl
 from tooltune.scoring.checker import judge, language_of
 from tooltune.trace import Call, Reply
 
-STAND_INS = (
-    "constants.model_config model_handler model_handler.base_handler model_handler.utils "
-    "eval_checker.eval_runner_helper"
-)
 FAIL_ON_THEIR_OWN_ANSWERS = {
     "simple_java_36",
     "simple_java_64",
@@ -36,14 +30,8 @@ class Handler:
 
 @pytest.fixture(scope="module")
 def official(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("official")
-    zipfile.ZipFile(download.wheel()).extractall(folder)
-    stand_ins = {name: MagicMock() for name in ["dotenv", *(f"bfcl_eval.{each}" for each in STAND_INS.split())]}
-    stand_ins["bfcl_eval.constants.model_config"].MODEL_CONFIG_MAPPING = {
-        "model": type("Model", (), {"underscore_to_dot": False})
-    }
-    with patch.dict(sys.modules, stand_ins), patch.object(sys, "path", [str(folder), *sys.path]):
-        from bfcl_eval.eval_checker import eval_runner as runner
+    with eval_runner(tmp_path_factory.mktemp("official")) as runner:
+        pass
 
     def verdict(item, calls):
         entry, language = {"function": item.functions}, runner.Language(language_of(item.category).lower())

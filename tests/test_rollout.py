@@ -43,6 +43,9 @@ class Countdown:
     def verdict(self):
         return Verdict(self.name, "countdown", self.right, self.right, None if self.right else "wrong value")
 
+    def close(self):
+        self.left = None
+
 
 def countdowns(*starts):
     return [Task(f"from-{start}", partial(Countdown, start)) for start in starts]

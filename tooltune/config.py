@@ -68,12 +68,14 @@ class DataConfig:
     decontaminate: bool = True
     validation: float = 0.0
     hold_out_tools: bool = False
+    replay: float = 0.0
     filters: Filters = field(default_factory=Filters)
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
         _positive(data__limit=self.limit)
         _check(0 <= self.validation < 1, "data.validation is a share. Give 0 or more, and less than 1.")
+        _check(0 <= self.replay < 1, "data.replay is a share of the mix. Give 0 or more, and less than 1.")
 
 
 @dataclass
@@ -83,7 +85,7 @@ class TargetConfig:
     tool_text: str = "written"
 
     def __post_init__(self) -> None:
-        _one_of("target", self.name, "json", "hybrid", "hermes", "native")
+        _one_of("target", self.name, "json", "hybrid", "hermes", "native", "auto")
         _one_of("target.tool_text", self.tool_text, "written", "ollama")
         one_line = self.trigger.strip() == self.trigger and len(self.trigger.splitlines()) == 1
         _check(one_line, "target.trigger must be one line of text, with no space at either end.")
@@ -133,6 +135,12 @@ class EvalConfig:
     final: bool = True
     bfcl_dir: str | None = None
     path: Any = None
+    tasks: Any = None
+    tools: str | None = None
+    tool_timeout: float = 30.0
+    attempts: int = 1
+    temperature: float = 0.7
+    retention: bool = True
     guided: Any = "off"
     shots: int = 0
     shots_path: Any = None
@@ -151,6 +159,10 @@ class EvalConfig:
         _check(self.shots >= 0, "eval.shots is a count. Give 0 or more.")
         _check(not self.shots or bool(self.shots_path), "eval.shots needs examples. Pass eval.shots_path=FILE.")
         _positive(eval__max_new_tokens=self.max_new_tokens, eval__batch_size=self.batch_size)
+        _positive(eval__attempts=self.attempts, eval__temperature=self.temperature)
+        _positive(eval__tool_timeout=self.tool_timeout)
+        needs_tasks = self.tools is not None or self.attempts > 1
+        _check(bool(self.tasks) or not needs_tasks, "eval.tools and eval.attempts are for tasks. Pass eval.tasks=FILE.")
 
 
 @dataclass

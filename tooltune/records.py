@@ -50,6 +50,12 @@ class Counts(Record):
     strict: int
     total: int
     errors: dict[str, int]
+    # At each task. The counts above are then of attempts.
+    attempts: int = 1
+
+    @property
+    def items(self) -> int:
+        return self.total // self.attempts
 
     @property
     def measures(self) -> dict[str, float]:
@@ -84,7 +90,7 @@ class EvalRecord(Record):
     @property
     def stage(self) -> Stage:
         """Version 1 stores the stage only in the name; see `epoch_eval_name`."""
-        return Stage.EPOCH if re.fullmatch(r"(own-)?epoch-\d+", self.name) else Stage.SAVED
+        return Stage.EPOCH if re.fullmatch(r"(own-|tasks-|multi-turn-)?epoch-\d+", self.name) else Stage.SAVED
 
     @property
     def score(self) -> float:
@@ -100,10 +106,28 @@ class EvalRecord(Record):
         return errors
 
 
-def epoch_eval_name(epoch: int, own_traces: bool) -> str:
-    """The name under which the epoch hook saves an evaluation."""
-    prefix = "own-" if own_traces else ""
+EpochPrefix = Literal["", "own-", "tasks-", "multi-turn-"]
+
+
+def epoch_eval_name(epoch: int, prefix: EpochPrefix) -> str:
+    """The name under which the epoch hook saves an evaluation. The prefix tells its benchmarks apart."""
     return f"{prefix}epoch-{epoch}"
+
+
+class Loss(Record):
+    """A category of the retention check in which the tuned model is clearly worse. The counts are of right items."""
+
+    category: str
+    before: int
+    after: int
+    items: int
+
+
+class Retention(Record):
+    """`losses` is None until both models have been checked, and if the starting model cannot call tools."""
+
+    could_call_tools: bool
+    losses: tuple[Loss, ...] | None = None
 
 
 class BestEpoch(Record):
@@ -185,6 +209,9 @@ class RunRecord(Record):
     compute: Json = {}
     best: BestEpoch | None = None
     scoring_failures: tuple[ScoringFailure, ...] = ()
+    # How many of the starting model's own replies `data.replay` added.
+    replayed: int = 0
+    retention: Retention | None = None
     score: float | None = None
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 from tooltune.data_prep.sources import with_rows_saved
 from tooltune.trace import Json
 
-_SOURCE_KEYS = (("data", "path"), ("eval", "path"), ("eval", "shots_path"))
+_SOURCE_KEYS = (("data", "path"), ("eval", "path"), ("eval", "tasks"), ("eval", "shots_path"))
 
 
 def merged(settings: Json, changes: Json) -> Json:

@@ -65,6 +65,10 @@ class Turn:
     def is_target(self) -> bool:
         return self.role == "assistant" and self.weight != 0
 
+    @property
+    def has_words(self) -> bool:
+        return _has_words(self.content)
+
 
 @dataclass(frozen=True, slots=True)
 class Trace:
@@ -73,6 +77,10 @@ class Trace:
     id: str
     tools: tuple[Tool, ...]
     turns: tuple[Turn, ...]
+    # For a trace that serves as a task: arguments that may be worded freely, as `tool.argument`,
+    # and tools that the model may call more than the trace does.
+    free_arguments: tuple[str, ...] = ()
+    read_only: tuple[str, ...] = ()
 
     @property
     def targets(self) -> list[int]:
@@ -87,7 +95,9 @@ class Trace:
     def to_json(self) -> Json:
         """A row of the trace file."""
         tools = [tool.as_written() for tool in self.tools]
-        return {"id": self.id, "tools": tools, "messages": to_messages(self.turns)}
+        row = {"id": self.id, "tools": tools, "messages": to_messages(self.turns)}
+        for_tasks = {"free_arguments": self.free_arguments, "read_only": self.read_only}
+        return row | {key: list(names) for key, names in for_tasks.items() if names}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +109,17 @@ class Reply:
     content: str = ""
     thought: str = ""
     status: Literal["ok", "cut_off", "failed"] = "ok"
+    # It failed because the prompt is past the model's context, so asking again would not help.
+    too_long: bool = False
+
+    @property
+    def has_words(self) -> bool:
+        return _has_words(self.content)
+
+
+def _has_words(content: str) -> bool:
+    """Whether it says more than that no tool fits."""
+    return content.strip() not in ("", NO_TOOL_FITS)
 
 
 def to_messages(turns: Sequence[Turn]) -> list[Json]:

@@ -64,7 +64,7 @@ def python_literal(rng: Random) -> Trace:
     return one_call(rng, among=_taking("sci", "pair", "list", "object"))
 
 
-def _joined(requests: Sequence[str], rng: Random) -> str:
+def joined(requests: Sequence[str], rng: Random) -> str:
     sentences = [sentence(request, rng) for request in requests]
     links = rng.choices(["Also, ", "Then ", "And ", "After that, ", "Next, ", ""], k=len(sentences))
     rest = [
@@ -74,7 +74,7 @@ def _joined(requests: Sequence[str], rng: Random) -> str:
     return " ".join(text if text[-1] in ".?" else text + "." for text in [sentences[0], *rest[1:]])
 
 
-def _repeated(variant: Variant, count: int, rng: Random) -> tuple[list[str], list[Call]]:
+def repeated(variant: Variant, count: int, rng: Random) -> tuple[list[str], list[Call]]:
     """One tool used several times: with one value that changes, or with all of them new."""
     first = variant.values()
     scalars = [key for key, (value, _) in first.items() if type(value) in (str, int, float)]
@@ -100,17 +100,17 @@ def _repeated(variant: Variant, count: int, rng: Random) -> tuple[list[str], lis
 def parallel(rng: Random) -> Trace:
     """Several calls to one tool."""
     variant = _variant(rng)
-    requests, calls = _repeated(variant, rng.choice([2, 2, 2, 3, 3, 4]), rng)
-    return exchange([variant.tool], _joined(requests, rng), calls, rng)
+    requests, calls = repeated(variant, rng.choice([2, 2, 2, 3, 3, 4]), rng)
+    return exchange([variant.tool], joined(requests, rng), calls, rng)
 
 
 def several_tools(rng: Random) -> Trace:
     """Calls to different tools in one step."""
     used = rng.sample(entries(), rng.choice([2, 2, 3]))
     variants = [Variant(entry, rng) for entry in used]
-    parts = [_repeated(variant, rng.choice([1, 1, 1, 2]), rng) for variant in variants]
+    parts = [repeated(variant, rng.choice([1, 1, 1, 2]), rng) for variant in variants]
     tools = [variant.tool for variant in variants] + _others(rng, used, rng.choice([0, 0, 1]))
-    query = _joined([request for requests, _ in parts for request in requests], rng)
+    query = joined([request for requests, _ in parts for request in requests], rng)
     return exchange(tools, query, [call for _, calls in parts for call in calls], rng)
 
 

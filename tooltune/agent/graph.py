@@ -13,13 +13,14 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
-from pydantic import ValidationError
 
+from tooltune.agent.executed import executed_tools
 from tooltune.agent.messages import from_turns
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import UsageError
 from tooltune.generation.request import Request
 from tooltune.generation.shots import Shots, with_every_result
+from tooltune.tools.executor import describe_tool_error
 from tooltune.tools.functions import ToolLike, as_tool
 from tooltune.trace import Turn
 
@@ -31,7 +32,7 @@ Update = dict[str, list[BaseMessage]]
 
 def create_agent(
     model: str | Path | BaseChatModel,
-    tools: Sequence[ToolLike],
+    tools: str | Path | Sequence[ToolLike | str | Path],
     *,
     system: str | None = None,
     examples: str | Path | None = None,
@@ -39,10 +40,18 @@ def create_agent(
     similar: bool = False,
     checkpointer: Checkpointer = None,
     max_steps: int = 10,
+    tool_timeout: float | None = None,
 ) -> CompiledStateGraph[Any]:
-    """A compiled LangGraph over `{"messages": [...]}`. `max_steps` limits the model's replies to one user message."""
-    by_name = {tool.name: tool for tool in map(as_tool, tools)}
-    if len(by_name) < len(tools):
+    """A compiled LangGraph over `{"messages": [...]}`. `max_steps` limits the model's replies to one user message.
+
+    A text or a path among the tools names a Python file or MCP servers, and `tool_timeout` limits each call to those.
+    """
+    given = [tools] if isinstance(tools, str | Path) else tools
+    sources = [each for each in given if isinstance(each, str | Path)]
+    found = [as_tool(each) for each in given if not isinstance(each, str | Path)]
+    found += executed_tools(sources, tool_timeout)
+    by_name = {tool.name: tool for tool in found}
+    if len(by_name) < len(found):
         raise UsageError("Two tools have the same name. Rename one.")
     chooser = Shots(traces_at(examples, redact=True), shots, similar) if examples else None
     if isinstance(model, str | Path):
@@ -105,11 +114,8 @@ class _Nodes:
             return tool.invoke(call, config)
         except GraphBubbleUp:  # LangGraph's own signal, as for an interrupt.
             raise
-        except ValidationError as error:
-            faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
-            return _error(call, "; ".join(faults))
         except Exception as error:
-            return _error(call, f"{type(error).__name__}: {error}")
+            return _error(call, describe_tool_error(error))
 
 
 def _error(call: ToolCall | InvalidToolCall, problem: str) -> ToolMessage:

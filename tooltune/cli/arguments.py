@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 Commands: TypeAlias = "argparse._SubParsersAction[Any]"
 
 MODEL_HELP = "a run folder, an adapter, an export, or ORG/NAME on the Hub"
+TOOLS_HELP = "FILE.py, FILE.json with mcpServers, or an MCP server's URL"
 
 
 def count(text: str) -> int:

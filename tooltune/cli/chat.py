@@ -31,10 +31,10 @@ def chat(arguments: argparse.Namespace) -> None:
     import openai
     from langgraph.checkpoint.memory import InMemorySaver
 
+    from tooltune.agent.executed import executed_tools
     from tooltune.agent.graph import create_agent
-    from tooltune.tools.functions import tools_in
 
-    tools = tools_in(arguments.tools)
+    tools = executed_tools([arguments.tools], arguments.tool_timeout)
     if arguments.save:  # Found to be writable now, not after the conversation.
         arguments.save.parent.mkdir(parents=True, exist_ok=True)
         append_journal(arguments.save, [])

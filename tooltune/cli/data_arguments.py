@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from tooltune.cli.arguments import add_command, count
+from tooltune.cli.arguments import TOOLS_HELP, add_command, count
 
 _TARGETS = ["json", "hybrid", "hermes", "native"]
 
@@ -13,7 +13,7 @@ def _add_reading(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     options = "@weight=W, @limit=N, @split=NAME or @config=NAME"
     add("inputs", nargs="+", metavar="INPUT", help=f"file, folder, glob or Hub dataset; may end in {options}")
-    add("--tools", metavar="TOOLS", help="the tools for records that list none: FILE.py, or schemas in FILE.json")
+    add("--tools", metavar="TOOLS", help=f"for records that list none: {TOOLS_HELP}; or schemas in FILE.json")
     add("--report", type=Path, metavar="FILE", help="write the data report as JSON")
     add("--strict", action="store_true", help="stop at the first bad record")
     add("--limit", type=count, metavar="N", help="keep a seeded sample of N traces")

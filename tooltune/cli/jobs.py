@@ -18,7 +18,7 @@ from tooltune.cli.main import set_up_logging
 from tooltune.config import Config, StudyRun, ToolformerRun, checked, flatten
 from tooltune.data_prep.sources import resolve
 from tooltune.errors import RunError, Stopped, UsageError, first_line
-from tooltune.runs import fresh_folder, read_settings, refuse_used
+from tooltune.runs import fresh_folder, is_run, read_settings, refuse_used
 from tooltune.trace import Json
 from tooltune.training.resume import where_it_began
 
@@ -130,7 +130,9 @@ def _value(words: list[str], key: str) -> str | None:
 
 def _recipe(command: str, first: str | None, resumed: str | None) -> Json:
     """The settings that the user's overrides are laid over."""
-    if first and command != "eval":
+    # A shipped recipe may have changed since the run began, and the run's own settings then hold.
+    goes_on = command == "train" and resumed is not None and is_run(resumed)
+    if first and command != "eval" and not (goes_on and recipes.find(first) in recipes.shipped().values()):
         recipe = recipes.load(recipes.find(first))
         if "study" in recipe and command != "study":
             raise UsageError(f"{first} is a study. Run it with `tooltune study {first}`.")

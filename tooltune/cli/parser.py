@@ -4,16 +4,18 @@ import argparse
 from pathlib import Path
 from typing import NoReturn
 
-from tooltune.cli.arguments import MODEL_HELP, Commands, add_command, count
+from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command, count
 from tooltune.cli.data_arguments import add_data_commands
 from tooltune.cli.shipping_arguments import add_shipping_commands
 
 _KEYS = """main keys:
   model.name=ID_OR_FOLDER   or a preset: model=smollm2-135m, qwen3-1.7b, llama-3.2-1b, gemma-3-1b, ...
   data.path=PATH            a file, folder, glob or Hub dataset, or a [list,of,them]; data.limit=N
-  target=json|hybrid|hermes|native
+  data.replay=SHARE         mix in examples that keep what the starting model could do
+  target=json|hybrid|hermes|native|auto
   lora.*  trainer.*         any option of PEFT's LoraConfig or TRL's SFTConfig
   eval.categories=[...]  eval.limit=N  eval.split=dev|test|all  eval.guided=off|json|schema
+  eval.tasks=FILE  eval.tools=TOOLS  eval.attempts=K  eval.retention=false
   eval.path=FILE  eval.shots=K  eval.endpoint.url=URL  eval=none
   tracker=wandb  seed=N  output_dir=DIR  resume=RUN  dry_run=true
 """
@@ -82,11 +84,10 @@ def _add_serving_commands(commands: Commands) -> None:
     serve.add_argument("--max-queue", type=count, default=32, metavar="N", help="requests in hand before 429")
     serve.add_argument("--max-request-bytes", type=count, default=2**20, metavar="N")
 
-    chat = add_command(commands, "chat", "chat:chat", "talk to a model that uses your Python functions")
+    chat = add_command(commands, "chat", "chat:chat", "talk to a model that uses your tools")
     chat.add_argument("run", metavar="RUN", help=f"{MODEL_HELP}; with --endpoint, the model's name there")
-    chat.add_argument(
-        "--tools", required=True, metavar="FILE.py", help="its public functions are the tools; or `calculator`"
-    )
+    chat.add_argument("--tools", required=True, metavar="TOOLS", help=f"{TOOLS_HELP}; or `calculator`")
+    chat.add_argument("--tool-timeout", type=count, metavar="SECONDS", help="for one call (default: no limit)")
     chat.add_argument(
         "--endpoint", metavar="URL", help="an OpenAI-compatible server; the key comes from OPENAI_API_KEY"
     )

@@ -2,22 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import RunError
-from tooltune.files import write_jsonl
+from tooltune.evaluation.verdicts import write_verdicts
 from tooltune.formats.grammar import Constraint
 from tooltune.generation.request import PolicySource, Sampling
 from tooltune.generation.shots import Shots
 from tooltune.ranks import Ranks
 from tooltune.records import EvalRecord
 from tooltune.rollouts.environments import single_step_tasks
-from tooltune.rollouts.journal import PredictionJournal
+from tooltune.rollouts.journal import EpisodeJournal, PredictionJournal
 from tooltune.rollouts.loop import Ending, Episode, Prompting
 from tooltune.rollouts.resumable import ResumableRollout
+from tooltune.rollouts.task_sets import TaskSet
 from tooltune.runs import Claim, Run
 from tooltune.scoring import bfcl
 from tooltune.scoring.items import Benchmark
@@ -45,43 +46,54 @@ class Evaluator:
         self._config = config
         self._ranks = ranks
         self.examples = traces_at(config.shots_path, redact=True) if config.shots else []
-        prompting = Prompting(
+        self._prompting = Prompting(
             Sampling(config.max_new_tokens),
             None if config.guided == "off" else Constraint(schema=config.guided == "schema"),
             Shots(self.examples, config.shots, config.shots_by == "similarity") if config.shots else None,
         )
-        self._rollout = ResumableRollout(
-            ranks, attempts=1, max_steps=1, prompting=prompting, batch_size=config.batch_size
-        )
 
-    def score(self, run: Run, name: str, benchmark: Benchmark, source: PolicySource, snapshot: Snapshot) -> EvalRecord:
+    def score(
+        self, run: Run, name: str, benchmark: Benchmark | TaskSet, source: PolicySource, snapshot: Snapshot
+    ) -> EvalRecord:
         """Writes the evaluation into the run under this name, going on from any predictions that are there."""
         folder = run.eval_folder(name)
-        journal = PredictionJournal(folder / "predictions.jsonl")
         with Claim() as claim:
             self._ranks.once(lambda: claim.take(run.path, f"eval-{name}", "It scores the same items, so wait for it."))
-            episodes = self._rollout.run(source, single_step_tasks(benchmark), journal, title=f"Scoring {name}")
+            episodes = self._roll_out(benchmark, source, folder, title=f"Scoring {name}")
             self._check_failures(episodes)
             record = self._record(name, benchmark, episodes, snapshot)
-            self._ranks.once(lambda: _write_verdicts(folder, benchmark, episodes))
+            self._ranks.once(lambda: write_verdicts(folder, benchmark, episodes))
             self._ranks.once(lambda: run.add_eval(record))
         return record
 
+    def _roll_out(
+        self, benchmark: Benchmark | TaskSet, source: PolicySource, folder: Path, title: str
+    ) -> list[Episode]:
+        config = self._config
+        rollout = ResumableRollout(self._ranks, 1, 1, self._prompting, config.batch_size)
+        if isinstance(benchmark, Benchmark):
+            journal = PredictionJournal(folder / "predictions.jsonl")
+            return rollout.run(source, single_step_tasks(benchmark), journal, title)
+        rollout = replace(rollout, max_steps=benchmark.max_steps)
+        if benchmark.is_own and config.attempts > 1:  # Greedy attempts would all be the same.
+            sampling = Sampling(config.max_new_tokens, config.temperature, seed=0)
+            rollout = replace(rollout, attempts=config.attempts, prompting=replace(self._prompting, sampling=sampling))
+        return rollout.run(source, benchmark.tasks, EpisodeJournal(folder / "episodes.jsonl"), title)
+
     def _check_failures(self, episodes: Sequence[Episode]) -> None:
-        failed = [episode for episode in episodes if episode.ending is Ending.FAILED]
-        if not failed:
-            return
-        reason = failed[0].replies[-1].text
-        if self._config.endpoint.url and len(failed) == len(episodes):
+        failed = [episode for episode in episodes if episode.ending is Ending.FAILED and not episode.is_settled]
+        if failed and self._config.endpoint.url and len(failed) == len(episodes):
             raise RunError(
                 f"Every request to {self._config.endpoint.url} failed, so there is no score. "
-                f"Mend the cause and repeat the command. The first failure: {reason}"
+                f"Mend the cause and repeat the command. The first failure: {_reason(failed[0])}"
             )
-        ids = [episode.trace.id for episode in failed]
-        listed = ", ".join(ids if len(ids) <= 10 else [*ids[:10], "…"])
-        log.warning("%d items failed to generate and count as wrong: %s. The first: %s", len(failed), listed, reason)
+        _warn_of(failed, "failed to generate")
+        _warn_of([each for each in episodes if each.verdict.error == "too long"], "outgrew the model's context")
+        _warn_of([each for each in episodes if each.verdict.error == "tool failure"], "met tools that broke down")
 
-    def _record(self, name: str, benchmark: Benchmark, episodes: Sequence[Episode], snapshot: Snapshot) -> EvalRecord:
+    def _record(
+        self, name: str, benchmark: Benchmark | TaskSet, episodes: Sequence[Episode], snapshot: Snapshot
+    ) -> EvalRecord:
         verdicts = [episode.verdict for episode in episodes]
         record = EvalRecord(
             name=name,
@@ -92,7 +104,7 @@ class Evaluator:
             sampled=benchmark.sampled,
             guided=self._config.guided,
             shots=self._config.shots,
-            categories=tally(verdicts),
+            categories=tally(verdicts, attempts=1 + max(episode.attempt for episode in episodes)),
         )
         if snapshot.variant:
             record.variant = snapshot.variant
@@ -102,11 +114,14 @@ class Evaluator:
         return record
 
 
-def _write_verdicts(folder: Path, benchmark: Benchmark, episodes: Sequence[Episode]) -> None:
-    failures = []
-    for item, episode in zip(benchmark.items, episodes, strict=True):
-        if not episode.verdict.strict:
-            context = {"question": item.question, "expected": item.expected, "output": episode.replies[-1].text}
-            failures.append(episode.verdict.to_json() | context)
-    write_jsonl(folder / "verdicts.jsonl", (episode.verdict.to_json() for episode in episodes))
-    write_jsonl(folder / "failures.jsonl", failures)
+def _reason(episode: Episode) -> str:
+    """An environment of several steps puts it in the verdict. A single step's is the text of its failed reply."""
+    return episode.verdict.detail or "".join(reply.text for reply in episode.replies[-1:])
+
+
+def _warn_of(episodes: Sequence[Episode], what: str) -> None:
+    if not episodes:
+        return
+    ids = [episode.trace.id for episode in episodes]
+    listed = ", ".join(ids if len(ids) <= 10 else [*ids[:10], "…"])
+    log.warning("%d items %s and count as wrong: %s. The first: %s", len(ids), what, listed, _reason(episodes[0]))

@@ -11,6 +11,7 @@ from tooltune.config import EndpointConfig, EvalConfig
 from tooltune.files import digest, dumps, file_digest
 from tooltune.generation.adapters import ModelSpec
 from tooltune.records import ScoredModel
+from tooltune.rollouts.task_sets import TaskSet
 from tooltune.scoring.items import Benchmark, Item
 from tooltune.trace import Tool, Trace, Turn
 
@@ -30,11 +31,15 @@ def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
 
 
 def evaluation_name(
-    model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark, edition: int
+    model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark | TaskSet, edition: int
 ) -> str:
     """`edition` is that of the prompt templates."""
     shown = [_trace_text(trace) for trace in examples]
     wording = [config.guided, config.shots, config.shots_by, config.max_new_tokens, shown]
+    if isinstance(benchmark, TaskSet):
+        drawn = [config.attempts, config.temperature] if benchmark.is_own and config.attempts > 1 else None
+        prefix = "tasks" if benchmark.is_own else f"multi-turn-{benchmark.split}"
+        return f"{prefix}-{digest([model.to_json(), wording, benchmark.content, drawn, edition])[:8]}"
     hashed: list[object] = [model.to_json(), wording, [item_text(item) for item in benchmark.items]]
     # Later editions may show a schema as it was written, where that differs from its normal form.
     tools = [tool for item in benchmark.items for tool in item.tools]

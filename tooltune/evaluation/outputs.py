@@ -11,10 +11,11 @@ from tooltune.formats.base import Format
 from tooltune.records import EvalRecord
 from tooltune.scoring import bfcl
 from tooltune.scoring.checker import judge
-from tooltune.scoring.items import Verdict
-from tooltune.scoring.predictions import from_row
+from tooltune.scoring.items import Item, Verdict
+from tooltune.scoring.multi_turn import MultiTurnItem, judge_turns
+from tooltune.scoring.predictions import from_row, read_calls
 from tooltune.scoring.stats import tally
-from tooltune.trace import Json
+from tooltune.trace import Call, Json
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,9 @@ def _checked_rows(path: Path) -> Iterator[tuple[str, Json]]:
 
 def judge_predictions(rows: Sequence[tuple[str, Json]], data: bfcl.Bfcl, fmt: Format | None) -> list[Verdict]:
     """With a format, each row's text is parsed in it. Otherwise the row must give its calls."""
-    items = {item.id: item for item in data.everything()}
+    items: dict[str, Item | MultiTurnItem] = {item.id: item for item in data.everything()}
+    if any(row["id"].startswith("multi_turn") for _, row in rows):
+        items |= {item.id: item for item in data.multi_turn_sample("multi_turn", "all", None)[0]}
     verdicts = []
     for where, row in rows:
         item = items.get(row["id"])
@@ -51,6 +54,9 @@ def judge_predictions(rows: Sequence[tuple[str, Json]], data: bfcl.Bfcl, fmt: Fo
             raise UsageError(
                 f"{where}: {data.name} has no item {row['id']}.{hint} For another version, pass --bfcl-dir."
             )
+        if isinstance(item, MultiTurnItem):
+            verdicts.append(judge_turns(item, _turns(where, row)))
+            continue
         reply = from_row(row)
         if fmt and isinstance(row.get("text"), str):
             reply = replace(fmt.parse(reply.text, item.tools), status=reply.status)
@@ -58,6 +64,20 @@ def judge_predictions(rows: Sequence[tuple[str, Json]], data: bfcl.Bfcl, fmt: Fo
             raise UsageError(f"{where} has no calls. Give calls, or give text and pass --target.")
         verdicts.append(judge(item, reply))
     return verdicts
+
+
+def _turns(where: str, row: Json) -> list[list[tuple[Call, ...] | None]]:
+    """A step is a list of calls, or null for output that did not parse. An item that failed has no turns."""
+    if row.get("status") == "failed":
+        return []
+    turns = row.get("turns")
+    is_nested = isinstance(turns, list) and all(isinstance(steps, list) for steps in turns)
+    if not is_nested or any(step is not None and read_calls(step) is None for steps in row["turns"] for step in steps):
+        raise UsageError(
+            f'{where} is for a multi-turn item, so it needs "turns": for each user turn, a list of steps, '
+            'each a list of {"name", "arguments"}. Correct it.'
+        )
+    return [[read_calls(step) for step in steps] for steps in row["turns"]]
 
 
 def summarise(name: str, verdicts: Sequence[Verdict], data: bfcl.Bfcl) -> EvalRecord:
@@ -68,7 +88,9 @@ def summarise(name: str, verdicts: Sequence[Verdict], data: bfcl.Bfcl) -> EvalRe
     splits = {bfcl.split_of(each) for each in ids}
     split = splits.pop() if len(splits) == 1 else "all"
     categories = tally(verdicts)
-    missing = len(data.benchmark(list(categories), split, None).items) - len(ids)
+    single_turn = data.benchmark(list(categories), split, None).items
+    multi_turn, _ = data.multi_turn_sample(list(categories), split, None)
+    missing = len(single_turn) + len(multi_turn) - len(ids)
     if missing:
         log.warning("%d items of these categories have no prediction, and are not counted.", missing)
     return EvalRecord(name=name, benchmark=data.name, split=split, sampled=missing > 0, categories=categories)

@@ -3,37 +3,56 @@
 from collections.abc import Sequence
 
 from tooltune.config import EvalConfig
-from tooltune.data_prep.pipeline import traces_at
+from tooltune.data_prep.pipeline import tasks_at, traces_at
+from tooltune.data_prep.tool_lists import executor_for
 from tooltune.errors import UsageError
+from tooltune.rollouts.task_sets import TaskSet, multi_turn_tasks, own_tasks
 from tooltune.scoring import bfcl, own
 from tooltune.scoring.items import Benchmark
 from tooltune.trace import Trace
 
-# What `eval.limit=auto` means on a CPU: items of each BFCL category, and steps of the user's own traces.
+# What `eval.limit=auto` means on a CPU: items of each BFCL category, and steps or tasks of the user's own.
 CPU_SAMPLE = 8
 CPU_SAMPLE_OWN = 100
+# As `eval.tasks`, it stands for the traces that training held out.
+VALIDATION = "validation"
 
 
 class Suite:
     """The user's own traces are those of `eval.path`, or else the ones that training held out.
 
-    `tools` is the tool list for records of `eval.path` that have none.
+    `tools` is the tool list for records that have none.
     """
 
     def __init__(self, config: EvalConfig, on_cpu: bool, tools: str | None, held_out: Sequence[Trace] = ()) -> None:
         self._config = config
         self._on_cpu = on_cpu
         self.own_traces = traces_at(config.path, tools) if config.path else list(held_out)
+        self.own_tasks = _tasks(config, tools, held_out)
+        self._executor = executor_for([config.tools], config.tool_timeout) if config.tools else None
 
-    def benchmarks(self, split: str) -> list[Benchmark]:
-        """The user's own traces come first, if there are any. `split` chooses among BFCL's items."""
-        found = []
+    def benchmarks(self, split: str) -> list[Benchmark | TaskSet]:
+        """In the order in which they choose the best epoch. `split` chooses among BFCL's items."""
+        found: list[Benchmark | TaskSet] = []
+        if self.own_tasks:
+            found.append(own_tasks(self.own_tasks, self._executor, self._limit(CPU_SAMPLE_OWN, split)))
         if self.own_traces:
             found.append(own.benchmark(self.own_traces, self._limit(CPU_SAMPLE_OWN, split)))
-        if self._config.categories or not self.own_traces:
-            data = bfcl.load(self._config.bfcl_dir)
-            found.append(data.benchmark(self._config.categories or "non_live", split, self._limit(CPU_SAMPLE, split)))
-        if not all(benchmark.items for benchmark in found):
+        if self._config.categories or not found:
+            found += self._from_bfcl(self._config.categories or "non_live", split)
+        return found
+
+    def _from_bfcl(self, categories: str | list[str], split: str) -> list[Benchmark | TaskSet]:
+        data = bfcl.load(self._config.bfcl_dir)
+        limit = self._limit(CPU_SAMPLE, split)
+        found: list[Benchmark | TaskSet] = []
+        single_turn = data.benchmark(categories, split, limit)
+        if single_turn.items:
+            found.append(single_turn)
+        items, sampled = data.multi_turn_sample(categories, split, limit)
+        if items:
+            found.append(multi_turn_tasks(data.name, split, items, sampled))
+        if not found:
             raise UsageError(
                 f"The {split} split has no items in these categories. Choose others, or another eval.split."
             )
@@ -43,3 +62,14 @@ class Suite:
         if self._config.limit != "auto":
             return self._config.limit
         return sample if self._on_cpu and split != "all" else None
+
+
+def _tasks(config: EvalConfig, tools: str | None, held_out: Sequence[Trace]) -> list[Trace]:
+    if config.tasks != VALIDATION:
+        return tasks_at(config.tasks, tools or config.tools) if config.tasks else []
+    if not held_out:
+        raise UsageError(
+            "eval.tasks=validation means the traces that training holds out, and there are none. "
+            "Train with data.validation=0.1, or name a file, such as a run's validation.jsonl."
+        )
+    return list(held_out)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from typing import Any
 
 from jinja2 import TemplateError
@@ -19,6 +20,8 @@ _TOKEN_SHAPE = re.compile(r"<\S+>|\[\S+\]")
 
 def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> Format:
     """The format for this tokenizer. A trigger written like `<NAME>` is added to it as a token."""
+    if target.name == "auto":
+        target = replace(target, name="native" if has_own_form(tokenizer) else "json")
     as_token = target.name == "hybrid" and re.fullmatch(r"<\S+>", target.trigger)
     if as_token and target.trigger not in tokenizer.get_added_vocab():
         tokenizer.add_tokens([target.trigger], special_tokens=True)
@@ -43,11 +46,18 @@ def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> 
     return make_format(target.name, target.trigger, frame)
 
 
-def suggest_native(tokenizer: Any) -> None:
-    """For a run whose `target` was left at its default."""
+def has_own_form(tokenizer: Any) -> bool:
+    """Whether the model's template writes calls in a form that `native` can read."""
     try:
         format_for(tokenizer, TargetConfig("native"))
     except UsageError:
+        return False
+    return True
+
+
+def suggest_native(tokenizer: Any) -> None:
+    """For a run whose `target` was left at its default."""
+    if not has_own_form(tokenizer):
         return
     log.warning(
         "This model has a form of tool call of its own, so target=native is likely better than the default, json: "

@@ -1,4 +1,4 @@
-"""Rows that are decoded together: their common prefix runs once, and finished rows leave."""
+"""Rows that are decoded together: what they start with runs once, and finished rows leave."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +12,7 @@ from transformers import Cache, PreTrainedModel
 from tooltune.generation.cuda import without_cudnn_attention
 from tooltune.generation.guided import Chooser, GrammarError
 from tooltune.generation.kv_cache import GrowingLayer, only_full_attention, stacked
+from tooltune.generation.prefix_cache import PrefixCache
 
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
 
@@ -25,6 +26,8 @@ class Row:
     choose: Chooser | None = None
     # Ends the row early, given its tokens so far.
     enough: Callable[[list[int]], bool] | None = None
+    # Whether a later prompt may start with this row's text.
+    may_continue: bool = False
     new: list[int] = field(default_factory=list)
     status: Literal["ok", "cut_off", "failed"] | None = None
     error: str = ""
@@ -32,6 +35,10 @@ class Row:
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.new)
+
+    @property
+    def text(self) -> list[int]:
+        return self.prompt + self.new
 
     def advance(self, logits: torch.Tensor, best: int, stops: Sequence[int]) -> None:
         try:
@@ -54,15 +61,17 @@ class Batch:
     _mask: torch.Tensor
     _logits: torch.Tensor
 
-    def __init__(self, model: PreTrainedModel, rows: list[Row]) -> None:
+    def __init__(self, model: PreTrainedModel, rows: list[Row], prefixes: PrefixCache | None = None) -> None:
+        """With `prefixes`, the model must be one that `can_keep_prefixes`."""
         self.rows = rows
+        self._prefixes = prefixes
         self._model = model
         inner = model.get_base_model() if hasattr(model, "get_base_model") else model
         self._takes = inspect.signature(inner.forward).parameters
         self._cache_name = next((name for name in ("cache", "cache_params") if name in self._takes), "past_key_values")
         self.can_join = only_full_attention(model.config)
         self._cache = Cache(layer_class_to_replicate=GrowingLayer) if self.can_join else None
-        self._prefill([row.prompt + row.new for row in rows])
+        self._prefill([row.text for row in rows])
 
     @property
     def live(self) -> list[Row]:
@@ -72,7 +81,22 @@ class Batch:
         """Gives each row its next token, and yields it."""
         for row, logits, best in zip(self.rows, self._logits, self._logits.argmax(-1).tolist(), strict=True):
             row.advance(logits, best, stops)
+            if row.status and row.may_continue:
+                self.keep(row)
             yield row
+
+    def keep(self, row: Row) -> None:
+        """Puts the states of the row's tokens, as far as they have run, into the cache of prefixes."""
+        if self._prefixes is None or self._cache is None:
+            return
+        place = self.rows.index(row)
+        columns = self._mask[place].nonzero()[:, 0]
+        layers = self._cache.layers
+
+        def states_from(start: int) -> torch.Tensor:
+            return torch.stack([layer.states(place, columns[start:]) for layer in layers])
+
+        self._prefixes.keep(row.text[: len(columns)], states_from)
 
     def step(self) -> None:
         if len(self.live) < len(self.rows):
@@ -93,18 +117,45 @@ class Batch:
         return torch.tensor(values, dtype=torch.long, device=self._model.device)
 
     def _prefill(self, texts: list[list[int]]) -> None:
-        width = max(map(len, texts))
-        # Padding goes after the common prefix, which only full attention allows.
-        shared = min(len(commonprefix(texts)), min(map(len, texts)) - 1) if self.can_join else 0
-        ids = self._tensor([text[:shared] + text[-1:] * (width - len(text)) + text[shared:] for text in texts])
-        marks = [[1] * shared + [0] * (width - len(text)) + [1] * (len(text) - shared) for text in texts]
+        """Runs what is not known of each text. Padding stands between that and the known part."""
+        known = self._load_prefixes(texts) if self._prefixes else self._run_common_prefix(texts)
+        rests = [text[count:] for text, count in zip(texts, known, strict=True)]
+        before = max(known)
+        width = max(map(len, rests))
+        ids = self._tensor([rest[-1:] * (width - len(rest)) + rest for rest in rests])
+        marks = [
+            [1] * count + [0] * (before - count + width - len(rest)) + [1] * len(rest)
+            for count, rest in zip(known, rests, strict=True)
+        ]
         self._mask = self._tensor(marks)
-        if shared:
-            self._forward(ids[:1, :shared], self._mask[:1, :shared])
         at_once = _PREFILL_TOKENS.get(ids.device.type, _PREFILL_TOKENS["cpu"])
         stride = max(32, at_once // len(texts)) if self.can_join else width
-        for start in range(shared, width, stride):
-            self._forward(ids[:, start : start + stride], self._mask[:, : start + stride])
+        for start in range(0, width, stride):
+            self._forward(ids[:, start : start + stride], self._mask[:, : before + start + stride])
+
+    def _run_common_prefix(self, texts: list[list[int]]) -> list[int]:
+        # Only full attention allows padding after it.
+        shared = min(len(commonprefix(texts)), min(map(len, texts)) - 1) if self.can_join else 0
+        if shared:
+            self._forward(self._tensor([texts[0][:shared]]), self._tensor([[1] * shared]))
+        return [shared] * len(texts)
+
+    def _load_prefixes(self, texts: list[list[int]]) -> list[int]:
+        """A text's last token always runs, since its logits are needed."""
+        assert self._prefixes is not None and self._cache is not None
+        known = [self._prefixes.known(text[:-1]) for text in texts]
+        room = max(known) + max(len(text) - count for text, count in zip(texts, known, strict=True))
+        layers = self._cache.layers
+        for place, text in enumerate(texts):
+            states = self._prefixes.states(text[:-1])
+            if states is None:
+                continue
+            if not layers:
+                layers += [GrowingLayer.of_zeros(states[0], len(texts), max(known), room) for _ in states]
+            for layer, (keys, values) in zip(layers, states, strict=True):
+                layer.keys[place, :, : known[place]] = keys
+                layer.values[place, :, : known[place]] = values
+        return known
 
     @torch.no_grad()
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor) -> None:

@@ -24,6 +24,14 @@ def prefers_onednn(dtype: torch.dtype) -> bool:
     return "AMD" in cpu.get("cpu_name", "") and cpu.get(needed, False) and onednn_works(dtype)
 
 
+@cache
+def packs_for_decoding(dtype: torch.dtype) -> bool:
+    """With only AVX2, oneDNN gains little on large products, but decoding's small ones take half of MKL's time."""
+    cpu = torch.cpu.get_capabilities()
+    is_amd_avx2 = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx2", False)
+    return prefers_onednn(dtype) or (dtype == torch.float32 and is_amd_avx2 and onednn_works(dtype))
+
+
 def onednn_works(dtype: torch.dtype) -> bool:
     """Its operators are private to torch, and a release may drop or change them."""
     layer = torch.nn.utils.skip_init(torch.nn.Linear, 2, 2, bias=False, dtype=dtype)

@@ -6,27 +6,50 @@ from collections.abc import Iterator, Sequence
 from transformers import PreTrainedModel
 
 from tooltune.generation.batch import Batch, Row
+from tooltune.generation.prefix_cache import PrefixCache
 
 # Places in the cache at the start of a batch: its rows times its longest row.
 _BATCH_TOKENS = 32768
 _STRAGGLER_STEPS = 24
 
 
-def decode(model: PreTrainedModel, rows: Sequence[Row], stops: Sequence[int], batch_size: int) -> Iterator[Row]:
+def decode(
+    model: PreTrainedModel,
+    rows: Sequence[Row],
+    stops: Sequence[int],
+    batch_size: int,
+    prefixes: PrefixCache | None = None,
+) -> Iterator[Row]:
     """In batches of about one length. Yields a row each time that it grows. Its status is set the last time."""
     while rows:
-        waiting = sorted(rows, key=lambda row: row.length)
+        _run_shared_prefixes(model, rows, prefixes)
+        waiting = sorted(rows, key=lambda row: row.length - _known(row, prefixes))
         stragglers: list[Row] = []
         while waiting:
             size = min(batch_size, len(waiting))
             while size > 1 and not _fit(waiting[:size]):
                 size -= 1
-            batch = Batch(model, waiting[:size])
+            _run_shared_prefixes(model, waiting[:size], prefixes)  # There may have been no room for them before.
+            batch = Batch(model, waiting[:size], prefixes)
             waiting = waiting[size:]
             # A few rows that run on and on wait for others like them, rather than have a batch to themselves.
             yield from _run(batch, stops, may_leave=size // 6 if waiting else 0)
+            for row in batch.live:
+                batch.keep(row)
             stragglers += batch.live
         rows = stragglers
+
+
+def _known(row: Row, prefixes: PrefixCache | None) -> int:
+    return prefixes.known(row.text[:-1]) if prefixes else 0
+
+
+def _run_shared_prefixes(model: PreTrainedModel, rows: Sequence[Row], prefixes: PrefixCache | None) -> None:
+    if prefixes is None:
+        return
+    for prefix in prefixes.worth_running([row.text[:-1] for row in rows]):
+        row = Row(prefix, limit=0)
+        Batch(model, [row], prefixes).keep(row)
 
 
 def _fit(rows: Sequence[Row]) -> bool:

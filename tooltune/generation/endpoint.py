@@ -30,6 +30,9 @@ _REFUSABLE = {
     "top_p": "its own is used",
 }
 
+# How OpenAI, vLLM and llama.cpp word it.
+_PAST_THE_CONTEXT = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+
 
 class EndpointPolicy:
     """Sends the format's prompt as plain messages, or with `native_tools` sends `tools` and reads `tool_calls`."""
@@ -82,7 +85,8 @@ class EndpointPolicy:
             reply = self._fmt.parse(text) if self._fmt else _native_reply(text, choice["message"], names)
         except openai.APIError as error:
             self._stop_if_misconfigured(error)
-            return Reply(self._describe(error), None, status="failed")
+            too_long = isinstance(error, openai.BadRequestError) and bool(_PAST_THE_CONTEXT.search(error.response.text))
+            return Reply(self._describe(error), None, status="failed", too_long=too_long)
         except (ValueError, LookupError, TypeError, AttributeError) as error:  # The body is no chat completion.
             return Reply(self._describe(error), None, status="failed")
         return replace(reply, status="cut_off") if choice.get("finish_reason") == "length" else reply

@@ -48,7 +48,7 @@ def _merge_into_copies(model: PreTrainedModel, layers: list[torch.nn.Linear], un
 
 
 def _tune_for_cpu(model: PreTrainedModel, layers: list[torch.nn.Linear], undo: ExitStack) -> None:
-    if cpu.prefers_onednn(model.dtype):
+    if cpu.packs_for_decoding(model.dtype):
         undo.enter_context(cpu.replaced({layer: cpu.packed(layer) for layer in layers}))
     elif model.dtype == torch.float32:
         for layer in layers:  # Small batches multiply faster in this layout.

@@ -20,6 +20,21 @@ class GrowingLayer(DynamicLayer):
     values: torch.Tensor
     _room: tuple[torch.Tensor, torch.Tensor] | None = None
 
+    @classmethod
+    def of_zeros(cls, like: torch.Tensor, rows: int, length: int, room: int) -> "GrowingLayer":
+        """A layer to be filled in. `like` is a result of `states`, and `room` the length that it will soon have."""
+        layer = cls()
+        shape = like[:1].expand(rows, -1, -1, -1)
+        layer._room = (_with_room(shape, room), _with_room(shape, room))
+        layer.keys = layer._room[0][:, :, :length].zero_()
+        layer.values = layer._room[1][:, :, :length].zero_()
+        layer.is_initialized = True
+        return layer
+
+    def states(self, row: int, columns: torch.Tensor) -> torch.Tensor:
+        """The row's keys and values at these places, one above the other."""
+        return torch.stack([self.keys[row][:, columns], self.values[row][:, columns]])
+
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
     ) -> tuple[torch.Tensor, torch.Tensor]:

@@ -15,11 +15,16 @@ from tooltune.generation.decoding import decode
 from tooltune.generation.guided import Chooser
 from tooltune.generation.inference import for_inference
 from tooltune.generation.models import LoadedModel, context_length
+from tooltune.generation.prefix_cache import PrefixCache, can_keep_prefixes
 from tooltune.generation.request import Policy, Request
 from tooltune.trace import Reply
 
 # A reply that can no longer parse is ended here, with enough of it kept to show what went wrong.
 _HOPELESS_TOKENS = 32
+
+
+class PastTheContext(UsageError):
+    """A prompt leaves the model no room to reply."""
 
 
 def sampler(temperature: float, top_p: float = 1.0, seed: int | None = None) -> Chooser:
@@ -49,6 +54,7 @@ class LocalPolicy:
     def __init__(self, loaded: LoadedModel, batch_size: int = 32) -> None:
         self.loaded = loaded
         self._batch_size = batch_size
+        self._prefixes = PrefixCache() if can_keep_prefixes(loaded.model.config) else None
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         places: dict[Row, int] = {}
@@ -56,7 +62,7 @@ class LocalPolicy:
             try:
                 row = self.row(request)
             except UsageError as error:
-                yield index, Reply(str(error), None, status="failed")
+                yield index, Reply(str(error), None, status="failed", too_long=isinstance(error, PastTheContext))
                 continue
             row.enough = self._has_enough
             places[row] = index
@@ -74,15 +80,15 @@ class LocalPolicy:
             raise UsageError(f"The model's chat template refuses this conversation: {error}") from error
         context = context_length(loaded.model.config)
         if len(prompt) >= context:
-            raise UsageError(
+            raise PastTheContext(
                 f"The prompt has {len(prompt)} tokens, and the model's context holds {context}. Shorten it."
             )
         limit = min(request.sampling.max_new_tokens, context - len(prompt))
-        return Row(prompt, limit, self._chooser(request))
+        return Row(prompt, limit, self._chooser(request), may_continue=request.may_continue)
 
     def run(self, rows: Sequence[Row]) -> Iterator[Row]:
         """Yields a row each time that it grows. Its status is set the last time."""
-        return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size)
+        return decode(self.loaded.model, rows, self.loaded.stops, self._batch_size, self._prefixes)
 
     def reply(self, row: Row, request: Request) -> Reply:
         """What a finished row says. Some formats need the tools to tell a number from a string."""

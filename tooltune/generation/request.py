@@ -28,6 +28,8 @@ class Request:
     constraint: Constraint | None = None
     shown: tuple[Tool, ...] = ()
     sampling: Sampling = Sampling()
+    # Whether a later request may go on from this one and its reply.
+    may_continue: bool = False
 
     @property
     def listed_tools(self) -> tuple[Tool, ...]:

@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from tooltune.files import dumps, read_journal, read_json, write_text
 from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
-from tooltune.reporting import data_tables, tables
+from tooltune.reporting import data_tables, retention, tables
 from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.runs import Run
 from tooltune.scoring.comparison import ALL_ITEMS, Comparison, compare
@@ -59,6 +59,15 @@ class Section:
         compared = [(first, second, compare(first.verdicts, second.verdicts)) for first, second in pairs]
         return [(first, second, found) for first, second, found in compared if found]
 
+    def measures(self) -> dict[str, list[float | None]]:
+        """What else was measured, such as argument F1, in each column."""
+        found = [
+            {key: value for counts in column.record.categories.values() for key, value in counts.measures.items()}
+            for column in self.columns
+        ]
+        keys = [key for key in tables.MEASURE_LABELS if any(key in each for each in found)]
+        return {key: [each.get(key) for each in found] for key in keys}
+
     def errors(self) -> dict[str, list[int]]:
         """For each kind of error that was made, its count in each column."""
         counts = {kind: [column.record.errors[kind] for column in self.columns] for kind in ERROR_KINDS}
@@ -81,6 +90,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
         colours=COLOURS,
         all_items=ALL_ITEMS,
         tables=tables,
+        retention=retention,
         dumps=dumps,
     )
     write_text(path, page)

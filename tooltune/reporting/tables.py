@@ -13,6 +13,7 @@ MEASURE_LABELS = {
     "tool_name_accuracy": "tool-name accuracy",
     "argument_f1": "argument F1",
     "call_rate": "replies with a call",
+    "all_attempts": "passed on every attempt",
 }
 
 
@@ -38,9 +39,9 @@ def percent(rate: float) -> str:
     return f"{100 * rate:.1f}"
 
 
-def interval(correct: int, total: int) -> str:
-    """A percentage with its 95% interval."""
-    low, high = wilson(correct, total)
+def interval(correct: int, total: int, attempts: int = 1) -> str:
+    """A percentage with its 95% interval. Attempts at one task are alike, so more of them do not narrow it."""
+    low, high = wilson(correct / attempts, total / attempts)
     return f"{percent(correct / total)} ({100 * low:.0f}–{100 * high:.0f})"
 
 
@@ -52,18 +53,19 @@ def points(difference: float, ends: Sequence[float]) -> str:
 
 def describe_items(record: EvalRecord) -> str:
     """Names the version, the split and the count, which every score must carry."""
-    count = sum(counts.total for counts in record.categories.values())
+    count = sum(counts.items for counts in record.categories.values())
     items = f"a fixed sample of {count} items" if record.sampled else f"{count} items"
     return f"{record.benchmark}, {record.split} split, {items}"
 
 
 def prompting_notes(record: EvalRecord) -> list[str]:
-    """How the model was helped, if it was."""
+    """How the model was asked, where that is not the default."""
     notes = []
     if record.guided != "off":
         notes.append(f"guided={record.guided}")
     if record.shots:
         notes.append(f"{record.shots}-shot")
+    notes += [f"{counts.attempts} attempts each" for counts in record.categories.values() if counts.attempts > 1]
     return notes
 
 
@@ -95,9 +97,9 @@ def score_rows(records: Sequence[EvalRecord]) -> tuple[list[str], list[list[str]
 
 def _category_rows(category: str, side_by_side: Sequence[Counts]) -> list[list[str]]:
     first = side_by_side[0]
-    scores = ["exact call match" if category == "own" else category, str(first.total)]
+    scores = ["exact call match" if category == "own" else category, str(first.items)]
     for counts in side_by_side:
-        scores += [percent(counts.rate("official")), interval(counts.strict, counts.total)]
+        scores += [percent(counts.rate("official")), interval(counts.strict, counts.total, counts.attempts)]
     rows = [scores]
     for measure, label in MEASURE_LABELS.items():
         if measure in first.measures:

@@ -43,6 +43,8 @@ class _Wandb(Tracker):
         for category, counts in record.categories.items():
             for kind in VERDICT_KINDS:
                 figures[f"{prefix}/{category}/{kind}"] = counts.rate(kind)
+        if record.stage is Stage.EPOCH and record.name.startswith(("tasks-", "multi-turn-")):
+            prefix += "/episodes"  # Single steps of the same split have errors and failures too.
         for error, count in record.errors.items():
             figures[f"{prefix}/errors/{error}"] = count
         figures[f"{prefix}/failures"] = self._failures(record)

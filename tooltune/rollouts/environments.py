@@ -23,6 +23,9 @@ class Environment(Protocol):
     def verdict(self) -> Verdict:
         """Asked once, when the episode is over, also if a limit or a failure cut it short."""
 
+    def close(self) -> None:
+        """Ends whatever it has started. It is called last, also if the rollout is given up."""
+
 
 @dataclass(frozen=True)
 class Task:
@@ -50,6 +53,9 @@ class SingleStep:
 
     def verdict(self) -> Verdict:
         return self._judge(self._item, self._reply)
+
+    def close(self) -> None:
+        """It has started nothing."""
 
 
 def single_step_tasks(benchmark: Benchmark) -> list[Task]:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from tooltune.files import append_journal, read_journal, write_jsonl
+from tooltune.messages import request_tools
 from tooltune.rollouts.environments import Task
 from tooltune.rollouts.loop import Attempt, Ending, Episode
 from tooltune.scoring import predictions
-from tooltune.trace import Json
+from tooltune.scoring.items import Verdict
+from tooltune.trace import Call, Json, Trace, Turn
 
 
 class Journal(ABC):
@@ -24,10 +26,10 @@ class Journal(ABC):
     def from_row(self, task: Task, row: Json) -> Episode: ...
 
     def reopen(self, tasks: Sequence[Task]) -> list[Episode]:
-        """The saved episodes. Failed ones and a half-written last line leave the file, and so are tried again."""
+        """The saved episodes. Unsettled ones and a half-written last line leave the file, and so are tried again."""
         by_id = {task.id: task for task in tasks}
         saved = [self.from_row(by_id[row["id"]], row) for row in read_journal(self.path) if row["id"] in by_id]
-        kept = [episode for episode in saved if episode.ending is not Ending.FAILED]
+        kept = [episode for episode in saved if episode.is_settled]
         self.rewrite(kept)
         return kept
 
@@ -49,3 +51,22 @@ class PredictionJournal(Journal):
         episode = Attempt(task, number=0, max_steps=1).advance(predictions.from_row(row))
         assert episode is not None
         return episode
+
+
+class EpisodeJournal(Journal):
+    """A line is the conversation as a trace, with its verdict. That is saved, since judging anew would run tools."""
+
+    def to_row(self, episode: Episode) -> Json:
+        facts = {"attempt": episode.attempt, "ending": episode.ending, "verdict": episode.verdict.to_json()}
+        return episode.trace.to_json() | facts
+
+    def from_row(self, task: Task, row: Json) -> Episode:
+        trace = Trace(row["id"], request_tools(row["tools"]), tuple(map(_turn, row["messages"])))
+        return Episode(trace, row["attempt"], (), Ending(row["ending"]), Verdict.from_json(row["verdict"]))
+
+
+def _turn(message: Json) -> Turn:
+    """Exactly as `to_messages` wrote it. The readers of traces would refuse an episode that went wrong."""
+    calls = tuple(Call(**call["function"]) for call in message.get("tool_calls", ()))
+    thought = message.get("reasoning_content", "")
+    return Turn(message["role"], message["content"], calls, thought, message.get("weight", 1))

@@ -1,8 +1,10 @@
 """The one loop that runs a policy against environments."""
 
 from collections.abc import Container, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import islice
 
 from tooltune.files import digest
 from tooltune.formats.grammar import Constraint
@@ -19,13 +21,16 @@ AttemptKey = tuple[str, int]
 class Ending(StrEnum):
     DONE = "done"
     STEP_LIMIT = "step_limit"
-    # The policy gave no reply, as when an endpoint is down. Such an episode is tried again on a resume.
+    # The policy gave no reply, as when an endpoint is down.
     FAILED = "failed"
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a task. `trace` is the conversation as it went, under the task's id."""
+    """One attempt at a task. `trace` is the conversation as it went, under the task's id.
+
+    One that is read back from an `EpisodeJournal` has no `replies`.
+    """
 
     trace: Trace
     attempt: int
@@ -36,6 +41,13 @@ class Episode:
     @property
     def key(self) -> AttemptKey:
         return self.trace.id, self.attempt
+
+    @property
+    def is_settled(self) -> bool:
+        """Not if the policy or the tools broke down, which says nothing of the model. A resume tries it again."""
+        if self.ending is Ending.FAILED:
+            return self.verdict.error == "too long"
+        return self.verdict.error != "tool failure"
 
 
 @dataclass(frozen=True)
@@ -54,8 +66,8 @@ class Attempt:
         self._task_id = task.id
         self._number = number
         self._max_steps = max_steps
-        self._environment = task.make_environment()
-        self._turns = self._environment.start()
+        self.environment = task.make_environment()
+        self._turns = self.environment.start()
         self._replies: list[Reply] = []
 
     def request(self, prompting: Prompting) -> Request:
@@ -64,13 +76,14 @@ class Attempt:
             # A seed for each step, so that attempts differ, and neither ranks nor a resume change a draw.
             place = [sampling.seed, self._task_id, self._number, len(self._replies)]
             sampling = replace(sampling, seed=int(digest(place)[:7], 16))
-        request = Request(self._environment.tools, self._turns, prompting.constraint, sampling=sampling)
+        tools = self.environment.tools
+        request = Request(tools, self._turns, prompting.constraint, sampling=sampling, may_continue=self._max_steps > 1)
         return prompting.shots.add(request) if prompting.shots else request
 
     def advance(self, reply: Reply) -> Episode | None:
         """Gives the reply to the environment. Returns the episode if that was its last step."""
         self._replies.append(reply)
-        following = self._environment.step(reply)
+        following = self.environment.step(reply)
         if reply.status == "failed":
             return self._episode(Ending.FAILED)
         self._turns += (_as_turn(reply), *(following or ()))
@@ -81,8 +94,9 @@ class Attempt:
         return None
 
     def _episode(self, ending: Ending) -> Episode:
-        trace = Trace(self._task_id, self._environment.tools, self._turns)
-        return Episode(trace, self._number, tuple(self._replies), ending, self._environment.verdict())
+        trace = Trace(self._task_id, self.environment.tools, self._turns)
+        with closing(self.environment):
+            return Episode(trace, self._number, tuple(self._replies), ending, self.environment.verdict())
 
 
 def _as_turn(reply: Reply) -> Turn:
@@ -99,14 +113,24 @@ def rollout(
     max_steps: int,
     prompting: Prompting = Prompting(),  # noqa: B008 (It is frozen.)
     skip: Container[AttemptKey] = (),
+    at_once: int | None = None,
 ) -> Generator[Episode, None, None]:
-    """Yields each episode as it ends. They go in lock-step: the next requests of all make one batch for the policy."""
+    """Yields each episode as it ends. They go in lock-step: the next requests of all make one batch for the policy.
+
+    At most `at_once` are under way, since each may hold a server, and its part of the policy's cache.
+    """
     keys = [(task, number) for task in tasks for number in range(attempts)]
-    under_way = [Attempt(task, number, max_steps) for task, number in keys if (task.id, number) not in skip]
-    while under_way:
-        ended = set()
-        for index, reply in policy.replies([attempt.request(prompting) for attempt in under_way]):
-            if episode := under_way[index].advance(reply):
-                ended.add(index)
-                yield episode
-        under_way = [attempt for index, attempt in enumerate(under_way) if index not in ended]
+    waiting = (Attempt(task, number, max_steps) for task, number in keys if (task.id, number) not in skip)
+    under_way = list(islice(waiting, at_once))
+    try:
+        while under_way:
+            ended = set()
+            for index, reply in policy.replies([attempt.request(prompting) for attempt in under_way]):
+                if episode := under_way[index].advance(reply):
+                    ended.add(index)
+                    yield episode
+            under_way = [attempt for index, attempt in enumerate(under_way) if index not in ended]
+            under_way += islice(waiting, len(ended))
+    finally:
+        for attempt in under_way:
+            attempt.environment.close()

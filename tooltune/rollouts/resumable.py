@@ -50,7 +50,9 @@ class ResumableRollout:
         if not tasks:
             return
         with source.open() as policy:
-            yield from rollout(policy, tasks, self.attempts, self.max_steps, self.prompting, skip=saved)
+            # Single steps hold nothing, and the policy batches them best if it sees them all.
+            at_once = self.batch_size if self.max_steps > 1 else None
+            yield from rollout(policy, tasks, self.attempts, self.max_steps, self.prompting, saved, at_once)
 
     def _saved(self, own_episodes: Iterator[Episode], journal: Journal, collective: bool) -> Iterator[Episode]:
         """The new episodes of all ranks, each once it is in the journal."""

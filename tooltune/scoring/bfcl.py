@@ -1,4 +1,4 @@
-"""BFCL's single-turn items, from V4 or a V2 folder, and their fixed split."""
+"""BFCL's items, from V4 or a V2 folder, and their fixed split."""
 
 import json
 import logging
@@ -8,9 +8,11 @@ from functools import cache
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.files import dumps
 from tooltune.schema import normalise_parameters
+from tooltune.scoring import backends, multi_turn
 from tooltune.scoring.checker import judge, language_of
-from tooltune.scoring.download import data_folder
-from tooltune.scoring.items import Benchmark, Item, fixed_sample
+from tooltune.scoring.download import code_folder, data_folder
+from tooltune.scoring.items import Benchmark, Item, Named, fixed_sample
+from tooltune.scoring.multi_turn import MultiTurnItem
 from tooltune.trace import Json, Tool, Turn
 
 log = logging.getLogger(__name__)
@@ -19,18 +21,27 @@ PYTHON = ["simple_python", "multiple", "parallel", "parallel_multiple"]
 NON_LIVE = ["simple_python", "simple_java", "simple_javascript", *PYTHON[1:], "irrelevance"]
 LIVE_AST = ["live_simple", "live_multiple", "live_parallel", "live_parallel_multiple"]
 LIVE = [*LIVE_AST, "live_irrelevance", "live_relevance"]
-_GROUPS = {"all": NON_LIVE + LIVE, "non_live": NON_LIVE, "live": LIVE, "python": PYTHON}
+_GROUPS = {
+    "all": NON_LIVE + LIVE,
+    "non_live": NON_LIVE,
+    "live": LIVE,
+    "python": PYTHON,
+    "multi_turn": multi_turn.CATEGORIES,
+}
 _V2_NAMES = {"simple": "simple_python", "java": "simple_java", "javascript": "simple_javascript"}
 _NOT_SCORED = {
     r"rest|exec.*": "it runs calls against live services with four API keys, and BFCL retired it in April 2025",
-    r"multi_turn.*|memory.*|web_search.*|format_sensitivity|agentic": "tooltune scores the single-turn categories only",
+    r"memory.*|web_search.*|format_sensitivity|agentic": "tooltune scores the single-turn and multi-turn categories",
 }
+# What the user says, in the official code, when withheld tools are added.
+_MORE_TOOLS = "I have updated some more functions you can choose from. What about now?"
 
 
 class Bfcl:
     """The newest version of the data in a folder. A category's items are read on first use."""
 
     def __init__(self, folder: str | None) -> None:
+        self._folder = folder
         self._root = data_folder(folder)
         files_by_version: dict[int, dict[str, str]] = {}
         for path in self._root.iterdir():
@@ -57,7 +68,7 @@ class Bfcl:
         for pattern, why in _NOT_SCORED.items():
             if re.fullmatch(pattern, name):
                 raise UsageError(f"{name} is not scored: {why}. Take it out of eval.categories.")
-        present = [category for category in _GROUPS["all"] if category in self._files]
+        present = [category for category in _GROUPS["all"] + multi_turn.CATEGORIES if category in self._files]
         found = [category for category in _GROUPS.get(name, [name]) if category in present]
         if not found:
             known = [*present, *_GROUPS]
@@ -87,15 +98,39 @@ class Bfcl:
         return [item for category in self.categories("all") for item in self.items(category)]
 
     def benchmark(self, categories: str | list[str], split: str, limit: int | None) -> Benchmark:
-        """The split's items in these categories, with at most `limit` of each."""
-        items = []
-        sampled = False
-        for category in self.categories(categories):
-            part = [item for item in self.items(category) if split in ("all", split_of(item.id))]
-            sample = fixed_sample(part, limit)
-            sampled |= len(sample) < len(part)
-            items += sample
+        """The split's items in the single-turn ones of these categories, with at most `limit` of each."""
+        chosen = [name for name in self.categories(categories) if name not in multi_turn.CATEGORIES]
+        items, sampled = _sample([self.items(category) for category in chosen], split, limit)
         return Benchmark(self.name, split, items, judge, sampled)
+
+    def multi_turn_sample(
+        self, categories: str | list[str], split: str, limit: int | None
+    ) -> tuple[list[MultiTurnItem], bool]:
+        """The same for the multi-turn ones, and whether any item was left out."""
+        chosen = [name for name in self.categories(categories) if name in multi_turn.CATEGORIES]
+        return _sample([self._multi_turn_items(category) for category in chosen], split, limit)
+
+    def multi_turn_openings(self) -> list[str]:
+        """What the user says first in each multi-turn item."""
+        files = [self._files[category] for category in multi_turn.CATEGORIES if category in self._files]
+        said = (message["content"] for file in files for row in self._rows(file) for message in row["question"][0])
+        return list(dict.fromkeys(said))
+
+    def _multi_turn_items(self, category: str) -> list[MultiTurnItem]:
+        backends.import_from(code_folder(self._folder))
+        tools = {
+            name: [_tool(function, "Python") for function in self._rows("multi_turn_func_doc", f"{file}.json")]
+            for name, file in backends.FILES.items()
+        }
+        file = self._files[category]
+        answers = {row["id"]: row["ground_truth"] for row in self._rows("possible_answer", file)}
+        return [_multi_turn_item(row, category, answers[row["id"]], tools) for row in self._rows(file)]
+
+
+def _sample(categories: list[list[Named]], split: str, limit: int | None) -> tuple[list[Named], bool]:
+    parts = [[item for item in items if split in ("all", split_of(item.id))] for items in categories]
+    sample = [item for part in parts for item in fixed_sample(part, limit)]
+    return sample, len(sample) < sum(map(len, parts))
 
 
 @cache
@@ -107,7 +142,8 @@ def load(folder: str | None) -> Bfcl:
 def queries(folder: str | None) -> list[str]:
     """What training data must not repeat. With no BFCL data at hand it warns and gives none."""
     try:
-        return [turn.content for item in load(folder).everything() for turn in item.turns[-1:]]
+        data = load(folder)
+        return [turn.content for item in data.everything() for turn in item.turns[-1:]] + data.multi_turn_openings()
     except UsageError as error:
         if folder:
             raise
@@ -125,6 +161,21 @@ def _item(row: Json, category: str, expected: list[Json] | None) -> Item:
     turns = tuple(Turn(message["role"], message["content"]) for message in messages)
     tools = tuple(_tool(function, language_of(category)) for function in row["function"])
     return Item(row["id"], category, tools, turns, expected, row["function"])
+
+
+def _multi_turn_item(
+    row: Json, category: str, answers: list[list[str]], tools_of: dict[str, list[Tool]]
+) -> MultiTurnItem:
+    tools = {tool.name: tool for name in row["involved_classes"] for tool in tools_of[name]}
+    requests = []
+    for number, (messages, reference) in enumerate(zip(row["question"], answers, strict=True)):
+        withheld = row.get("missed_function", {}).get(str(number))
+        turns = tuple(Turn(message["role"], message["content"]) for message in messages)
+        new_tools = tuple(tools.pop(name) for name in withheld or () if name in tools)
+        requests.append(multi_turn.Request((Turn("user", _MORE_TOOLS),) if withheld else turns, new_tools, reference))
+    return MultiTurnItem(
+        row["id"], category, tuple(tools.values()), tuple(requests), row["involved_classes"], row["initial_config"]
+    )
 
 
 def _tool(function: Json, language: str) -> Tool:

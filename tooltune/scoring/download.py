@@ -57,3 +57,14 @@ def data_folder(given: str | None) -> Path | zipfile.Path:
     if not path.is_dir():
         raise UsageError(f"{given} is neither a folder nor a wheel. Point it at the folder of BFCL_v*.json files.")
     return next((inner for inner in (path / "bfcl_eval" / "data", path / "data") if inner.is_dir()), path)
+
+
+def code_folder(given: str | None) -> str:
+    """The wheel or folder that holds the package `bfcl_eval`: the one that the user named, if the code is there."""
+    if given:
+        data = data_folder(given)
+        if isinstance(data, zipfile.Path):
+            return str(Path(given).expanduser().resolve())
+        if (data.resolve().parent / "eval_checker").is_dir():
+            return str(data.resolve().parents[1])
+    return str(wheel())

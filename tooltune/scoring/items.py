@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from tooltune.files import digest, read_journal
 from tooltune.trace import Json, Reply, Tool, Turn
 
 OWN_TRACES = "own traces"
+OWN_TASKS = "own tasks"
+# The category of whole tasks.
+TASKS = "tasks"
 
 ERROR_KINDS = (
     "format",
@@ -21,6 +24,16 @@ ERROR_KINDS = (
     "wrong type",
     "wrong number",
     "wrong value",
+    "no answer",
+    "skipped action",
+    "extra call",
+    "loop",
+    "tool error",
+    "wrong state",
+    "missing result",
+    "wrong number of turns",
+    "tool failure",
+    "too long",
     "cut off",
     "failed",
 )
@@ -36,6 +49,8 @@ class Item:
     turns: tuple[Turn, ...]
     expected: Any = None
     functions: list[Json] = field(default_factory=list)
+    # Where no call is expected: whether "no tool fits" is wrong too.
+    needs_words: bool = False
 
     @property
     def question(self) -> str:
@@ -52,21 +67,27 @@ class Verdict:
     strict: bool
     error: str | None
     measures: dict[str, float] = field(default_factory=dict)
+    # What went wrong, in words, where the kind of error does not say it all.
+    detail: str = ""
 
     def to_json(self) -> Json:
-        return {
+        row: Json = {
             "id": self.id,
             "category": self.category,
             "valid": self.valid,
             "strict": self.strict,
             "error": self.error,
         }
+        return row | {"detail": self.detail} if self.detail else row
+
+    @classmethod
+    def from_json(cls, row: Json) -> "Verdict":
+        return cls(row["id"], row["category"], row["valid"], row["strict"], row["error"], detail=row.get("detail", ""))
 
 
 def read_verdicts(folder: Path) -> list[Verdict]:
-    """The verdicts that an evaluation saved in its folder."""
-    rows = read_journal(folder / "verdicts.jsonl")
-    return [Verdict(row["id"], row["category"], row["valid"], row["strict"], row["error"]) for row in rows]
+    """The verdicts that an evaluation saved in its folder. Of several attempts at a task, that of the first."""
+    return [Verdict.from_json(row) for row in read_journal(folder / "verdicts.jsonl") if not row.get("attempt")]
 
 
 Judge = Callable[[Item, Reply], Verdict]
@@ -88,7 +109,15 @@ class Benchmark:
         return self.name == OWN_TRACES
 
 
-def fixed_sample(items: list[Item], limit: int | None) -> list[Item]:
+class _Named(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+Named = TypeVar("Named", bound=_Named)
+
+
+def fixed_sample(items: list[Named], limit: int | None) -> list[Named]:
     """By the hash of the id, so that the sample never changes and a larger one holds the smaller."""
     chosen = set(sorted((item.id for item in items), key=digest)[:limit])
     return [item for item in items if item.id in chosen]
@@ -99,3 +128,8 @@ def unusable(reply: Reply) -> str | None:
     if reply.status != "ok":
         return reply.status.replace("_", " ")
     return "format" if reply.calls is None else None
+
+
+def unusable_step(reply: Reply) -> str | None:
+    """As `unusable`, in an episode of several steps, which may outgrow the model's context."""
+    return "too long" if reply.too_long else unusable(reply)

@@ -17,7 +17,8 @@ def benchmark(traces: Sequence[Trace], limit: int | None) -> Benchmark:
 
 def _item(number: int, trace: Trace, turn: int) -> Item:
     expected = [call.to_json() for call in trace.turns[turn].calls]
-    return Item(f"{number}:{trace.id}#{turn}", "own", trace.tools, trace.turns[:turn], expected)
+    tells_of_result = not expected and trace.turns[turn].has_words and trace.turns[turn - 1].role == "tool"
+    return Item(f"{number}:{trace.id}#{turn}", "own", trace.tools, trace.turns[:turn], expected, [], tells_of_result)
 
 
 def judge(item: Item, reply: Reply) -> Verdict:
@@ -26,6 +27,8 @@ def judge(item: Item, reply: Reply) -> Verdict:
     made = list(reply.calls or ())
     broken = unusable(reply)
     error = broken or _error(made, wanted)
+    if error is None and item.needs_words and not reply.has_words:
+        error = "no answer"
     same_tools = sorted(call.name for call in made) == sorted(call.name for call in wanted)
     measures = {
         "tool_name_accuracy": 0.0 if broken else float(same_tools),
@@ -34,17 +37,17 @@ def judge(item: Item, reply: Reply) -> Verdict:
     return Verdict(item.id, item.category, error is None, error is None, error, measures)
 
 
-def _key(value: Any) -> object:
+def value_key(value: Any) -> object:
     """Equal for equal JSON: 3 is 3.0, and true is not 1."""
     if isinstance(value, dict):
-        return frozenset((key, _key(item)) for key, item in value.items())
+        return frozenset((key, value_key(item)) for key, item in value.items())
     if isinstance(value, list):
-        return tuple(map(_key, value))
+        return tuple(map(value_key, value))
     return isinstance(value, bool), value
 
 
 def _arguments(calls: Sequence[Call]) -> Counter[object]:
-    return Counter((call.name, key, _key(value)) for call in calls for key, value in call.arguments.items())
+    return Counter((call.name, key, value_key(value)) for call in calls for key, value in call.arguments.items())
 
 
 def _argument_f1(made: list[Call], wanted: list[Call], if_none: float) -> float:
@@ -65,23 +68,24 @@ def _error(made: list[Call], wanted: list[Call]) -> str | None:
     left = list(made)
     missed = []
     for call in wanted:
-        keys = [_key(each.to_json()) for each in left]
-        if (key := _key(call.to_json())) in keys:
+        keys = [value_key(each.to_json()) for each in left]
+        if (key := value_key(call.to_json())) in keys:
             del left[keys.index(key)]
         else:
             missed.append(call)
     if not missed:
         return None
     nearest = next((call for call in left if call.name == missed[0].name), None)
-    return _argument_error(nearest.arguments, missed[0].arguments) if nearest else "wrong tool"
+    return argument_error(nearest.arguments, missed[0].arguments) if nearest else "wrong tool"
 
 
-def _argument_error(given: Json, right: Json) -> str:
+def argument_error(given: Json, right: Json) -> str:
+    """The kind of error in arguments that are known to differ."""
     if right.keys() - given.keys():
         return "missing argument"
     if given.keys() - right.keys():
         return "unknown argument"
-    differing = next(key for key in right if _key(given[key]) != _key(right[key]))
+    differing = next(key for key in right if value_key(given[key]) != value_key(right[key]))
     types = {type(given[differing]), type(right[differing])}
     if types <= {int, float}:
         return "wrong number"

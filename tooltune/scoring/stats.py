@@ -6,23 +6,29 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from tooltune.records import Counts, VerdictKind
+from tooltune.scoring import multi_turn
 from tooltune.scoring.bfcl import LIVE_AST, NON_LIVE, PYTHON
 from tooltune.scoring.items import Verdict
+from tooltune.trace import Json
 
 _Z = 1.959964
 
 
-def tally(verdicts: Sequence[Verdict]) -> dict[str, Counts]:
+def tally(verdicts: Sequence[Verdict], attempts: int = 1) -> dict[str, Counts]:
     """The counts of each category, in the order in which the categories first appear."""
     by_category: dict[str, list[Verdict]] = {}
     for verdict in verdicts:
         by_category.setdefault(verdict.category, []).append(verdict)
-    return {category: _counts(part) for category, part in by_category.items()}
+    return {category: _counts(part, attempts) for category, part in by_category.items()}
 
 
-def _counts(verdicts: Sequence[Verdict]) -> Counts:
+def _counts(verdicts: Sequence[Verdict], attempts: int) -> Counts:
     errors = Counter(verdict.error for verdict in verdicts if verdict.error)
-    measures = {name: round(fmean(each.measures[name] for each in verdicts), 4) for name in verdicts[0].measures}
+    measures: Json = {name: round(fmean(each.measures[name] for each in verdicts), 4) for name in verdicts[0].measures}
+    if attempts > 1:
+        passes = Counter(verdict.id for verdict in verdicts if verdict.strict)
+        always = sum(count == attempts for count in passes.values())
+        measures |= {"attempts": attempts, "all_attempts": round(always * attempts / len(verdicts), 4)}
     return Counts(
         correct=sum(verdict.valid for verdict in verdicts),
         strict=sum(verdict.strict for verdict in verdicts),
@@ -40,6 +46,7 @@ def averages(categories: Mapping[str, Counts], kind: VerdictKind) -> dict[str, f
         "non-live AST": ["simple AST", *PYTHON[1:]],
         "Python mean": PYTHON,
         "irrelevance mean": ["irrelevance", "live_irrelevance"],
+        "multi-turn mean": multi_turn.CATEGORIES,
     }
     for name, parts in means.items():
         if all(part in rates for part in parts):
@@ -49,7 +56,7 @@ def averages(categories: Mapping[str, Counts], kind: VerdictKind) -> dict[str, f
     return {name: rate for name, rate in rates.items() if name not in categories}
 
 
-def wilson(correct: int, total: int) -> tuple[float, float]:
+def wilson(correct: float, total: float) -> tuple[float, float]:
     """The ends of Wilson's 95% interval for a share."""
     centre = (correct + _Z**2 / 2) / (total + _Z**2)
     half = _Z * math.sqrt(correct * (total - correct) / total + _Z**2 / 4) / (total + _Z**2)

@@ -7,7 +7,7 @@ import yaml
 
 from tooltune.files import read_json
 from tooltune.records import InputRecord, RunRecord
-from tooltune.reporting import tables
+from tooltune.reporting import retention, tables
 from tooltune.runs import Run
 from tooltune.shipping.checks import Checks
 from tooltune.trace import Json
@@ -37,6 +37,7 @@ def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Ch
         sources=[_source(source) for source in record.inputs if source.trained_on],
         report=read_json(report) if report and report.exists() else {},
         scores={title: tables.score_rows(group) for title, group in tables.comparable(evaluations).items()},
+        retention=retention.describe(record),
         versions=record.versions,
     )
 

@@ -36,9 +36,7 @@ def study(config: StudyRun) -> None:
     labels = [label for arm in arms for label in arm.scorings]
     claims = plan.findings(config, labels)
     ranks.once(lambda: _check_arms(arms))
-    findings = ranks.once(
-        lambda: [_with_scored_categories(finding, config.eval, config.data.tools) for finding in claims]
-    )
+    findings = ranks.once(lambda: [_with_scored_categories(finding, config.eval) for finding in claims])
     folder = ranks.once(lambda: _open(config.output_dir))
     log.info("The study's folder is %s. To go on after a stop, add output_dir=%s.", folder, folder)
 
@@ -66,17 +64,19 @@ def _check_arms(arms: list[plan.Arm]) -> None:
             options.sft_config(arm.config.trainer, arm.config.model, arm.config.sharing, arm.config.seed)
             options.lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
-            Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools).benchmarks(scoring.eval.split)
+            suite = Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools)
+            if len(suite.benchmarks(scoring.eval.split)) > 1:
+                raise UsageError("A study scores one benchmark. Give single-turn or multi-turn categories, not both.")
             Evaluator(scoring.eval, launch.Ranks())
 
 
-def _with_scored_categories(finding: plan.Finding, config: EvalConfig, tools: str | None) -> plan.Finding:
+def _with_scored_categories(finding: plan.Finding, config: EvalConfig) -> plan.Finding:
     """Spells out groups such as `python`, and refuses a category that the study does not score."""
     if not finding.categories:
         return finding
     categories = bfcl.load(config.bfcl_dir).categories(finding.categories)
-    (benchmark,) = Suite(config, on_cpu=True, tools=tools).benchmarks(config.split)
-    if missing := set(categories) - {item.category for item in benchmark.items}:
+    scored = bfcl.load(config.bfcl_dir).categories(config.categories or "non_live")
+    if missing := set(categories) - set([] if config.path or config.tasks else scored):
         raise UsageError(f"study.findings.{finding.name} needs {min(missing)}. Add it to eval.categories.")
     return replace(finding, categories=categories)
 
@@ -121,7 +121,7 @@ def _commonest(errors: Mapping[str, int]) -> str:
 def _show_scores(records: dict[str, EvalRecord]) -> None:
     rows = []
     for label, record in records.items():
-        cells = [tables.interval(counts.strict, counts.total) for counts in record.categories.values()]
+        cells = [tables.interval(counts.strict, counts.total, counts.attempts) for counts in record.categories.values()]
         rows.append([label, *cells, tables.percent(record.score), _commonest(record.errors)])
     first = next(iter(records.values()))
     title = f"{tables.describe_items(first)}. Percent correct, strict, with 95% intervals."

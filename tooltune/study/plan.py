@@ -12,7 +12,7 @@ from tooltune.settings import merged
 from tooltune.trace import Json
 
 # Arms that differed in these would not be scored on the same items.
-_SAME_FOR_ALL = ("categories", "limit", "split", "bfcl_dir", "path")
+_SAME_FOR_ALL = ("categories", "limit", "split", "bfcl_dir", "path", "tasks", "tools", "attempts")
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,11 @@ def arms(config: StudyRun) -> list[Arm]:
         raise UsageError("The study has no arms. Name a recipe: `tooltune recipes format-study` prints one.")
     if config.resume or config.dry_run or not config.eval.enabled:
         raise UsageError("A study takes no resume, dry_run or eval=none. To go on, repeat it with its output_dir.")
-    if config.data.validation or (config.eval.path and config.eval.categories):
-        raise UsageError("A study scores one benchmark. Give eval.categories or eval.path, and no data.validation.")
+    benchmarks = [config.eval.categories, config.eval.path, config.eval.tasks]
+    if config.data.validation or sum(map(bool, benchmarks)) > 1:
+        raise UsageError(
+            "A study scores one benchmark. Give eval.categories, eval.path or eval.tasks, and no data.validation."
+        )
     common = {key: value for key, value in dataclasses.asdict(config).items() if key != "study"}
     scorings = {name: _mapping(f"scorings.{name}", each) for name, each in config.study.scorings.items()}
     return [_arm(name, _mapping(f"arms.{name}", each), common, scorings) for name, each in config.study.arms.items()]

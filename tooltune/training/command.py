@@ -12,20 +12,24 @@ from tooltune.config import Config
 from tooltune.data_prep.sources import Source, resolve
 from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator
-from tooltune.evaluation.suite import Suite
+from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.files import atomic_file, write_json, write_jsonl
-from tooltune.formats.frames import suggest_native
+from tooltune.formats.frames import has_own_form, suggest_native
+from tooltune.generation.cuda import shards_weights
 from tooltune.generation.models import context_length
 from tooltune.generation.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
-from tooltune.reporting import data_tables
+from tooltune.reporting import data_tables, retention
 from tooltune.runs import Claim, Run
+from tooltune.trace import Trace
 from tooltune.training import kept_rows, preview, resume
-from tooltune.training.data import Encoding, Prepared, describe_inputs, encode_sources, query_key
+from tooltune.training.data import Encoding, Prepared, describe_inputs, encode_sources, encode_traces, query_key
 from tooltune.training.dry_run import show_dry_run
 from tooltune.training.examples import Encoded
 from tooltune.training.fit import fit
-from tooltune.training.job import Setup, check_setup, release_memory, running
+from tooltune.training.job import Job, Setup, check_setup, release_memory, running
+from tooltune.training.replay import examples_wanted
+from tooltune.training.retention import Guard, warn_if_set_to_forget
 from tooltune.training.scoring import RunScorer
 
 log = logging.getLogger(__name__)
@@ -45,7 +49,7 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
         evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
         traces_per_step = setup.args.per_device_train_batch_size * ranks.size
         if config.dry_run:
-            return ranks.once(lambda: _dry_run(setup, data, traces_per_step))
+            return ranks.once(lambda: _dry_run(config, setup, data, traces_per_step))
 
         facts = ranks.once(lambda: _facts(config, sources, setup, data, traces_per_step))
         run = ranks.once(lambda: resume.open_run(config, facts, claim))
@@ -54,20 +58,35 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
             ranks.once(lambda: kept_rows.keep(config, run.path))
             ranks.once(lambda: _write_data_files(run, data, rejects))
             scorer = RunScorer(job, suite, evaluator, config.eval.batch_size) if suite and evaluator else None
-            fit(job, data.dataset, scorer)
+            guard = Guard(job, config, data.samples)
+            replayed = _encode_replay(guard.before_training(len(data.dataset)), job)
+            fit(job, data.dataset + replayed, scorer)
             release_memory()
             if scorer and config.eval.final and config.eval.split != "dev":
                 scorer.score_final(config.eval.split)
+            guard.after_training()
     if ranks.main:
         _show_outcome(run)
     return run
 
 
-def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
+def _encoding(setup: Setup) -> Encoding:
     context = context_length(load_config(setup.model))
-    max_length = min(setup.args.max_length or context, context)
-    encoding = Encoding(setup.fmt, setup.tokenizer, max_length)
-    data = encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
+    return Encoding(setup.fmt, setup.tokenizer, max_length=min(setup.args.max_length or context, context))
+
+
+def _encode_replay(traces: list[Trace], job: Job) -> list[Encoded]:
+    if not traces:
+        return []
+    dataset = job.ranks.once(lambda: encode_traces(traces, _encoding(job.setup)))
+    if unfit := len(traces) - len(dataset):
+        log.warning("%d replay examples are left out: they are too long, or the template refuses them.", unfit)
+    job.run.record.replayed = len(dataset)
+    return dataset
+
+
+def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
+    data = encode_sources(sources, config.data, _encoding(setup), config.seed, config.eval.bfcl_dir, rejects)
     if not data.dataset:
         raise UsageError("Every record that was kept went to validation. Lower data.validation.")
     data.report["tokens"] = preview.token_figures(data.dataset)
@@ -77,16 +96,24 @@ def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[st
 def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
     if not config.eval.enabled:
         return None
+    if config.eval.tools and shards_weights():
+        raise UsageError(
+            "Under FSDP every rank plays every task, so each tool would run several times. "
+            "Leave eval.tools out here, and pass it to `tooltune eval` afterwards."
+        )
     suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, data.held_out)
     suite.benchmarks("dev")  # A wrong category is refused now, and not after the first epoch.
-    if seen := sum(query_key(trace) in data.queries for trace in suite.own_traces):
-        log.warning("%d traces of eval.path open with a query that is trained on, which flatters their score.", seen)
+    for key, traces in (("eval.path", suite.own_traces), ("eval.tasks", suite.own_tasks)):
+        if seen := sum(query_key(trace) in data.queries for trace in traces):
+            log.warning("%d traces of %s open with a query that is trained on, which flatters their score.", seen, key)
     return suite
 
 
 def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, traces_per_step: int) -> RunRecord:
     """What a resumed run must find unchanged."""
     scored = resume.sources_as_begun(config, resolve(config.eval.path, whole=True) if config.eval.path else [])
+    if config.eval.tasks and config.eval.tasks != VALIDATION:
+        scored += resolve(config.eval.tasks, whole=True)
     inputs = [InputRecord(**source, trained_on=True) for source in describe_inputs(sources)]
     inputs += [InputRecord(**source, trained_on=False) for source in describe_inputs(scored)]
     return RunRecord(
@@ -124,8 +151,15 @@ def _show_outcome(run: Run) -> None:
     assert run.record.best is not None
     print(f"Adapter: {run.adapter} (epoch {run.record.best.epoch}). Report: {run.path / 'report.html'}")
     print(f"Next: tooltune eval {run.path} eval.categories=python eval.limit=25")
+    if found := retention.describe(run.record):
+        print(found)
 
 
-def _dry_run(setup: Setup, data: Prepared, traces_per_step: int) -> None:
+def _dry_run(config: Config, setup: Setup, data: Prepared, traces_per_step: int) -> None:
     data_tables.show_audit(data.report)
+    if config.data.replay:
+        wanted = examples_wanted(len(data.dataset), config.data.replay)
+        print(f"data.replay adds up to {wanted} examples once the model is loaded. They are not counted below.")
+    if has_own_form(setup.tokenizer):
+        warn_if_set_to_forget(config, data.samples)
     show_dry_run(setup, data.dataset, traces_per_step)

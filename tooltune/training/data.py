@@ -90,6 +90,15 @@ def encode_sources(
     return Prepared(dataset, held_out, report, {query_key(draft.trace) for draft in drafts}, _samples(kept))
 
 
+def encode_traces(traces: list[Trace], encoding: Encoding) -> list[Encoded]:
+    """For traces that tooltune made itself. One with a step that the model cannot take is left out."""
+    dataset = []
+    for trace, steps in zip(traces, tokenise(traces, encoding.fmt, encoding.tokenizer), strict=True):
+        if all(step.prompt and len(step.ids) <= encoding.max_length for step in steps.values()):
+            dataset.append(join_steps(list(steps.values()), group_of(trace)))
+    return dataset
+
+
 def _refuse_unfit_steps(draft: Draft, steps: dict[int, Step], max_length: int, ledger: Ledger) -> None:
     reasons = {}
     for turn, step in steps.items():

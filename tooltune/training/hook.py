@@ -112,7 +112,7 @@ class EpochHook(TrainerCallback):
         if self._scorer is None:
             return None
         try:
-            return self._scorer.score_epoch(self._loaded, self._trainer.is_fsdp_enabled, epoch, update)
+            return self._scorer.score_epoch(self._loaded, epoch, update)
         except Exception as error:
             if isinstance(error, Stopped) or is_disk_full(error):
                 raise

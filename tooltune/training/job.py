@@ -73,7 +73,8 @@ def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
     spec = ModelSpec(config.model, config.target, edition=ranks.once(lambda: adapters.edition_in(config.resume)))
     tokenizer, fmt = ranks.each(lambda: load_format(spec))
-    return Setup(config.model, config.target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
+    target = replace(config.target, name=fmt.name)  # `auto` is settled by now.
+    return Setup(config.model, target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
 
 
 @contextmanager

@@ -27,7 +27,7 @@ def keep(config: Config, run_folder: Path) -> None:
                 shutil.copyfileobj(source, target)
         return str(kept)
 
-    _replace_files([config.data.path, config.eval.path, config.eval.shots_path], copy)
+    _replace_files([config.data.path, config.eval.path, config.eval.tasks, config.eval.shots_path], copy)
 
 
 def read_from_run(config: C, run_folder: Path) -> C:
@@ -39,8 +39,9 @@ def read_from_run(config: C, run_folder: Path) -> C:
 
     data = replace(config.data, path=_replace_files(config.data.path, copy_of))
     path = _replace_files(config.eval.path, copy_of)
+    tasks = _replace_files(config.eval.tasks, copy_of)
     shots_path = _replace_files(config.eval.shots_path, copy_of)
-    return replace(config, data=data, eval=replace(config.eval, path=path, shots_path=shots_path))
+    return replace(config, data=data, eval=replace(config.eval, path=path, tasks=tasks, shots_path=shots_path))
 
 
 def by_name(value: Any) -> Any:

@@ -27,6 +27,8 @@ _FREE = {
     "sharing.attention",
     "eval.batch_size",
     "eval.bfcl_dir",
+    "eval.tool_timeout",
+    "eval.retention",
     "trainer.logging_steps",
     "trainer.save_steps",
     "trainer.save_total_limit",

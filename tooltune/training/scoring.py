@@ -9,10 +9,17 @@ from tooltune.generation.local import LocalSource
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import PolicySource
 from tooltune.generation.sharded import ShardedSource
-from tooltune.records import EvalRecord, Stage, epoch_eval_name
+from tooltune.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables
+from tooltune.rollouts.task_sets import TaskSet
 from tooltune.scoring.items import Benchmark
 from tooltune.training.job import Job, release_memory
+
+
+def policy_source(job: Job, model: LoadedModel | ModelSpec, batch_size: int) -> PolicySource:
+    """The model in training or one on disk, in shards if the job shards its weights."""
+    kind = ShardedSource if shards_weights() and job.ranks.size > 1 else LocalSource
+    return kind(model, batch_size, job.setup.device)
 
 
 class RunScorer:
@@ -22,12 +29,12 @@ class RunScorer:
         self._evaluator = evaluator
         self._batch_size = batch_size
 
-    def score_epoch(self, model: LoadedModel, is_sharded: bool, epoch: int, update: int) -> float:
-        """Gives the figure that picks the best epoch: that of the user's own traces, if there are any."""
-        source = self._source(model, is_sharded)
+    def score_epoch(self, model: LoadedModel, epoch: int, update: int) -> float:
+        """Gives the figure that picks the best epoch: that of the user's own tasks or traces, if there are any."""
+        source = policy_source(self._job, model, self._batch_size)
         snapshot = Snapshot(epoch, update)
         records = [
-            self._score(epoch_eval_name(epoch, benchmark.is_own), benchmark, source, snapshot)
+            self._score(epoch_eval_name(epoch, _prefix(benchmark)), benchmark, source, snapshot)
             for benchmark in self._suite.benchmarks("dev")
         ]
         if self._job.ranks.main:
@@ -49,23 +56,25 @@ class RunScorer:
             if benchmark.is_own:  # They have no splits, so the epochs' scores are final.
                 continue
             for side, (spec, snapshot) in sides.items():
+                source = policy_source(self._job, spec, self._batch_size)
                 try:
-                    records.append(
-                        self._score(f"{split}-{side}", benchmark, self._source(spec, shards_weights()), snapshot)
-                    )
+                    records.append(self._score(f"{_prefix(benchmark)}{split}-{side}", benchmark, source, snapshot))
                 except UsageError as error:
                     raise UsageError(
                         f"The adapter is saved in {run.adapter}, but scoring failed: {first_line(error)}"
                     ) from error
+                del source
                 release_memory()
         if self._job.ranks.main:
             tables.show_scores(records)
 
-    def _source(self, model: LoadedModel | ModelSpec, is_sharded: bool) -> PolicySource:
-        kind = ShardedSource if is_sharded and self._job.ranks.size > 1 else LocalSource
-        return kind(model, self._batch_size, self._job.setup.device)
-
-    def _score(self, name: str, benchmark: Benchmark, source: PolicySource, snapshot: Snapshot) -> EvalRecord:
+    def _score(self, name: str, benchmark: Benchmark | TaskSet, source: PolicySource, snapshot: Snapshot) -> EvalRecord:
         record = self._evaluator.score(self._job.run, name, benchmark, source, snapshot)
         self._job.tracker.evaluation(record)
         return record
+
+
+def _prefix(benchmark: Benchmark | TaskSet) -> EpochPrefix:
+    if isinstance(benchmark, TaskSet):
+        return "tasks-" if benchmark.is_own else "multi-turn-"
+    return "own-" if benchmark.is_own else ""

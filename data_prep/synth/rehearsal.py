@@ -1,0 +1,93 @@
+"""Requests on which a model rehearses what it can do. Their right calls are known, and their words are left to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from random import Random
+
+from tooltune.data_prep.synth.catalogue import Entry, Variant, entries, sentence
+from tooltune.data_prep.synth.scenes import joined, repeated, thought
+from tooltune.similarity import words
+from tooltune.trace import Call, Trace, Turn
+
+# None of these is one of the retention check's probes.
+_CLOSINGS = [
+    "Brilliant, thanks so much",
+    "Thank you, I'm all set.",
+    "Good to know. Have a nice day!",
+    "thx",
+    "Lovely, that was quick.",
+    "Understood, I need nothing more.",
+    "You have been very helpful.",
+    "All right, see you later.",
+]
+_OPENINGS = [
+    "Hello!",
+    "Hi, is anyone there?",
+    "Who am I talking to?",
+    "Good evening, I hope all is well.",
+    "I just came to say hello.",
+    "Do you like your job?",
+]
+_NO_CALL = Turn("assistant", thought="No call is right here, so I answer in words.")
+_NEIGHBOURS = 6
+
+
+def rehearsals(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
+    """Without end. Each tool list gets several requests, with and without calls, which share its tokens."""
+    finished = [trace for trace in own if trace.turns[-1].role == "assistant" and not trace.turns[-1].calls]
+    for number in count():
+        rng = Random(f"rehearsal:{seed}:{number}")
+        traces = list(_over_invented_tools(rng))
+        if own:
+            traces.append(_chat(own, finished, rng))
+        for place, trace in enumerate(traces):
+            yield replace(trace, id=f"replay-{number}-{place}-{trace.id}")
+
+
+def _over_invented_tools(rng: Random) -> Iterator[Trace]:
+    variants = [Variant(entry, rng) for entry in rng.sample(entries(), rng.choice([1, 1, 2]))]
+    tools = tuple(variant.tool for variant in variants)
+
+    def asked(kind: str, query: str, calls: Sequence[Call] = ()) -> Trace:
+        reply = Turn("assistant", calls=tuple(calls), thought=thought(calls, rng)) if calls else _NO_CALL
+        return Trace(kind, tools, (Turn("user", query), reply))
+
+    first = rng.choice(variants)
+    values = first.values()
+    yield asked("single", sentence(first.request(values), rng), [first.call(values)])
+    for _ in range(2):
+        counts = [rng.choice([2, 2, 3])] if len(variants) == 1 else [1, rng.choice([1, 1, 2])]
+        parts = [repeated(variant, times, rng) for variant, times in zip(variants, counts, strict=True)]
+        query = joined([request for requests, _ in parts for request in requests], rng)
+        yield asked("parallel", query, [call for _, calls in parts for call in calls])
+    for entry in rng.sample(_neighbours([variant.entry for variant in variants]), 3):
+        other = Variant(entry, rng)
+        yield asked("no_fit", sentence(other.request(other.values()), rng))
+    if first.tool.parameters.get("required"):
+        yield asked("missing", sentence(first.request({}), rng))
+
+
+def _neighbours(offered: Sequence[Entry]) -> list[Entry]:
+    """The other tools whose requests sound most like these tools' own. A plain mismatch rehearses little."""
+
+    def vocabulary(entry: Entry) -> set[str]:
+        text = " ".join([entry.description, *(parameter.description for parameter in entry.parameters)])
+        return {word for word in words(text) if len(word) > 3}
+
+    said = set().union(*map(vocabulary, offered))
+    domains = {entry.domain for entry in offered}
+    others = [entry for entry in entries() if entry not in offered]
+    others.sort(key=lambda entry: (entry.domain in domains, len(vocabulary(entry) & said)), reverse=True)
+    return others[:_NEIGHBOURS]
+
+
+def _chat(own: Sequence[Trace], finished: Sequence[Trace], rng: Random) -> Trace:
+    """Thanks or small talk, over the user's own tools and system prompt."""
+    if finished and rng.random() < 0.6:
+        trace = rng.choice(finished)
+        history = [replace(turn, weight=0) if turn.is_target else turn for turn in trace.turns]
+        return Trace("thanks", trace.tools, (*history, Turn("user", rng.choice(_CLOSINGS)), _NO_CALL))
+    trace = rng.choice(own)
+    system = [turn for turn in trace.turns[:1] if turn.role == "system"]
+    return Trace("small_talk", trace.tools, (*system, Turn("user", rng.choice(_OPENINGS)), _NO_CALL))

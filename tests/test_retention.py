@@ -1,0 +1,109 @@
+"""The retention check and replay. A tiny model cannot call tools, so its replies are scripted."""
+
+import json
+from itertools import islice
+from pathlib import Path
+
+import pytest
+from peft import PeftModel
+
+from tests import tiny
+from tests.shop import call, say
+from tooltune.data_prep.synth import rehearsal
+from tooltune.generation.local import LocalPolicy
+from tooltune.scoring import bfcl, retention
+from tooltune.similarity import words
+from tooltune.trace import Call, Reply
+
+
+class Able:
+    """Before tuning it knows the easy calls and the rehearsals, but for parallel ones. Afterwards, it may forget."""
+
+    def __init__(self):
+        self.forgets = False
+        self.asked = []
+        known = [trace for trace in islice(rehearsal.rehearsals([], 0), 200) if "parallel" not in trace.id]
+        self.calls = {trace.query: trace.turns[-1].calls for trace in known}
+        self.calls |= {item.question: (Call(**item.expected[0]),) for item in retention.easy_calls().items}
+
+    def replies(self, policy, requests):
+        for index, request in enumerate(requests):
+            question = request.turns[-1].content
+            self.asked.append(question)
+            if self.forgets and isinstance(policy.loaded.model, PeftModel):
+                yield index, call("find_user", email="nobody")
+            elif self.calls.get(question):
+                yield index, Reply("call", self.calls[question])
+            else:
+                yield index, say("In my own words.")
+
+
+@pytest.fixture
+def able(monkeypatch, tmp_path):
+    model = Able()
+    monkeypatch.setattr(LocalPolicy, "replies", lambda policy, requests: model.replies(policy, requests))
+    monkeypatch.setattr("tooltune.training.retention.cache_dir", lambda: tmp_path / "cache")
+    return model
+
+
+@pytest.fixture
+def short(quick, lessons):
+    return ["train", *quick, f"eval.tasks={lessons}", "trainer.num_train_epochs=1"]
+
+
+def test_a_clear_loss_is_told_in_the_last_lines_the_report_and_the_card(cli, short, able):
+    able.forgets = True
+    result = cli(*short, "output_dir=run")
+    assert result.err.index("set up to forget") < result.err.index("Step 1 of")
+    cli("export", "run", "-o", "out")
+    for text in (result.out.splitlines()[-1], Path("run/report.html").read_text(), Path("out/README.md").read_text()):
+        assert "irrelevance from 16 to 0 of 16; thanks from 6 to 0 of 6" in text and "data.replay=0.5" in text
+    metrics = tiny.metrics("run")
+    tasks = next(each for each in metrics["evals"] if each["name"] == "tasks-epoch-1")["categories"]["tasks"]
+    assert metrics["best"]["score"] == tasks["strict"] / tasks["total"]
+
+
+def test_replay_adds_only_right_replies_and_a_resume_or_a_second_run_asks_for_little(cli, short, able):
+    result = cli(*short, "data.replay=0.75", "output_dir=run")
+    assert "set up to forget" not in result.err and "no clear loss" in result.out
+    rows = tiny.read("run/replay.jsonl")
+    assert len(rows) == tiny.metrics("run")["replayed"] == 15
+    assert {row["id"].rpartition("-")[2] for row in rows} >= {"single", "no_fit", "missing"}
+    assert not any("parallel" in row["id"] for row in rows)
+    assert all(row["messages"][-1]["content"] == "In my own words." for row in rows if "no_fit" in row["id"])
+    assert tiny.metrics("run")["best"]["step"] == (5 + 15) / 4
+
+    able.asked.clear()
+    cli("train", "resume=run")
+    assert not able.asked
+    cli(*short, "output_dir=again")
+    assert able.asked.count("Good morning!") == 1
+
+
+def test_a_model_that_cannot_call_tools_gets_no_check_and_no_replay(cli, short):
+    result = cli(*short, "data.replay=0.5", "output_dir=run")
+    assert "nothing to keep" in result.err and "set up to forget" not in result.err
+    metrics = tiny.metrics("run")
+    assert metrics["retention"] == {"could_call_tools": False} and not Path("run/eval/retention-base").exists()
+
+
+def test_the_check_can_be_turned_off(cli, short, able):
+    cli(*short, "eval.retention=false", "output_dir=run")
+    assert "Good morning!" not in able.asked and "retention" not in tiny.metrics("run")
+
+
+def test_no_rehearsal_is_a_probe_or_a_query_of_bfcl():
+    scored = [item.question for item in retention.benchmark(None, tiny.LESSONS).items]
+    scored += [query for query in bfcl.queries(None) if len(words(query)) > 2]  # Anyone may say hello.
+    rehearsed = [trace.turns[-2].content for trace in islice(rehearsal.rehearsals(tiny.LESSONS, 0), 2000)]
+    assert not {tuple(words(text)) for text in scored} & {tuple(words(text)) for text in rehearsed}
+
+
+@pytest.mark.parametrize("template, target", [("qwen2_5", "native"), (tiny.CHATML, "json")])
+def test_the_own_tools_recipe_takes_the_form_of_any_model(cli, lessons, tmp_path, template, target):
+    model = tiny.save_model(tmp_path / "model", template)
+    settings = [f"model.name={model}", f"data.path={lessons}", "data.validation=0.3", "eval.max_new_tokens=8"]
+    cli("train", "own-tools", *settings, "trainer.num_train_epochs=1", "output_dir=run")
+    assert json.loads(Path("run/adapter/tooltune.json").read_text())["target"]["name"] == target
+    assert tiny.read("run/eval/tasks-epoch-1/episodes.jsonl")[0]["ending"] == "done"
+    cli("train", "own-tools", "resume=run")

@@ -1,0 +1,52 @@
+"""Writes an evaluation's verdicts, and its failures with what is needed to understand them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tooltune.files import dumps, write_jsonl
+from tooltune.rollouts.loop import Episode
+from tooltune.rollouts.task_sets import TaskSet
+from tooltune.scoring.items import Benchmark, Item
+from tooltune.trace import Json, Turn
+
+# Of one result. The whole is in episodes.jsonl.
+_SHOWN_CHARACTERS = 400
+
+
+def write_verdicts(folder: Path, benchmark: Benchmark | TaskSet, episodes: Sequence[Episode]) -> None:
+    failed = [episode for episode in episodes if not episode.verdict.strict]
+    if isinstance(benchmark, Benchmark):
+        items = {item.id: item for item in benchmark.items}
+        failures = [_failed_step(episode, items[episode.trace.id]) for episode in failed]
+    else:
+        failures = [_failed_conversation(episode, benchmark.reference(episode.trace.id)) for episode in failed]
+    write_jsonl(folder / "verdicts.jsonl", map(_verdict, episodes))
+    write_jsonl(folder / "failures.jsonl", failures)
+
+
+def _verdict(episode: Episode) -> Json:
+    row = episode.verdict.to_json()
+    return row | {"attempt": episode.attempt} if episode.attempt else row
+
+
+def _failed_step(episode: Episode, item: Item) -> Json:
+    expected = "an answer in words" if item.needs_words else item.expected
+    return _verdict(episode) | {"question": item.question, "expected": expected, "output": episode.replies[-1].text}
+
+
+def _failed_conversation(episode: Episode, reference: Sequence[Turn]) -> Json:
+    sides = {"expected": _transcript(reference), "output": _transcript(episode.trace.turns)}
+    return _verdict(episode) | {"question": episode.trace.query, **sides}
+
+
+def _transcript(turns: Sequence[Turn]) -> str:
+    return "\n".join(line for turn in turns if turn.role != "system" for line in _lines(turn))
+
+
+def _lines(turn: Turn) -> list[str]:
+    if turn.role == "tool":
+        cut = "…" if len(turn.content) > _SHOWN_CHARACTERS else ""
+        return [f"  result: {turn.content[:_SHOWN_CHARACTERS]}{cut}"]
+    words = [f"{turn.role}: {turn.content}"] if turn.content else []
+    calls = [f"  call: {call.name}({dumps(call.arguments)})" for call in turn.calls]
+    return words + calls or [f"{turn.role}: (no call)"]

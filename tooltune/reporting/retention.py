@@ -1,0 +1,21 @@
+"""Says what the retention check found, in the same words wherever it is shown."""
+
+from tooltune.records import RunRecord
+
+
+def describe(record: RunRecord) -> str:
+    """Nothing if there was no check."""
+    if record.retention is None or record.retention.losses is None:
+        return ""
+    if not record.retention.losses:
+        return (
+            "The retention check found no clear loss. It is a small sample, so a loss of a few points would not show."
+        )
+    losses = "; ".join(
+        f"{loss.category} from {loss.before} to {loss.after} of {loss.items}" for loss in record.retention.losses
+    )
+    if record.replayed:
+        mend = "raise data.replay, lower trainer.learning_rate, or train for fewer epochs"
+    else:
+        mend = "train with data.replay=0.5 and a lower trainer.learning_rate, as the own-tools recipe does"
+    return f"Tuning did clear harm to what the starting model could do: {losses}. To mend it, {mend}."

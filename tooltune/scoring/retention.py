@@ -1,0 +1,126 @@
+"""The items of the retention check: what a model that calls tools should still do after tuning."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tooltune.errors import UsageError
+from tooltune.records import Loss
+from tooltune.scoring import bfcl, checker, own
+from tooltune.scoring.comparison import ALL_ITEMS, compare
+from tooltune.scoring.items import Benchmark, Item, Verdict
+from tooltune.trace import Call, Reply, Tool, Trace, Turn
+
+log = logging.getLogger(__name__)
+
+NAME = "retention check"
+_BFCL_CATEGORIES = ["simple_python", "parallel", "irrelevance"]
+_BFCL_ITEMS = 16
+
+
+def _tool(name: str, description: str, **types: str) -> Tool:
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    return Tool(name, description, {"type": "object", "properties": properties, "required": list(types)})
+
+
+_TOOLS = (
+    _tool("track_parcel", "Find where a parcel is.", tracking_number="string"),
+    _tool("send_text", "Send a text message.", phone_number="string", message="string"),
+    _tool("cancel_order", "Cancel an order.", order_id="integer"),
+)
+_EASY = {
+    "Where is parcel ZX81?": Call("track_parcel", {"tracking_number": "ZX81"}),
+    "Cancel order 5512.": Call("cancel_order", {"order_id": 5512}),
+    "Please track the parcel with the number QL204.": Call("track_parcel", {"tracking_number": "QL204"}),
+    "I no longer want order 77, so cancel it.": Call("cancel_order", {"order_id": 77}),
+}
+_EARLIER = (
+    Turn("user", "Where is parcel ZX81?"),
+    Turn("assistant", calls=(_EASY["Where is parcel ZX81?"],)),
+    Turn("tool", '{"place": "the depot"}'),
+    Turn("assistant", "It is at the depot."),
+)
+_THANKS = [
+    "Thanks, that's all!",
+    "Great, thank you.",
+    "Perfect. Bye for now.",
+    "Cheers, nothing else today.",
+    "That helps a lot, much appreciated.",
+    "OK, got it.",
+]
+_SMALL_TALK = [
+    "Good morning!",
+    "How are you today?",
+    "Are you a person or a program?",
+    "What a week this has been.",
+    "Hey there",
+    "Nice to meet you.",
+]
+_MISSING_ARGUMENT = [
+    "Where is my parcel?",
+    "Cancel my order.",
+    "Text my sister that I am late.",
+    "Can you track a parcel for me?",
+    "I changed my mind about something that I ordered. Please cancel it.",
+    "Send a text message.",
+]
+
+
+def easy_calls() -> Benchmark:
+    """A model that gets half of these right can already call tools."""
+    items = [
+        Item(f"easy_{number}", "easy", _TOOLS, (Turn("user", query),), [call.to_json()])
+        for number, (query, call) in enumerate(_EASY.items())
+    ]
+    return Benchmark("easy calls", "dev", items, own.judge)
+
+
+def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace]) -> Benchmark:
+    """Without BFCL's data at hand it warns, and has only the probes."""
+    items = []
+    try:
+        items += bfcl.load(bfcl_dir).benchmark(_BFCL_CATEGORIES, "dev", _BFCL_ITEMS).items
+    except UsageError as error:
+        log.warning("The retention check has only its conversational probes. %s", error)
+    return Benchmark(NAME, "dev", [*items, *_probes(trained_on)], _judge, sampled=True)
+
+
+def _probes(trained_on: Sequence[Trace]) -> Iterator[Item]:
+    """Thanks and small talk come over the user's own tools if possible, since that is where a tuned model errs."""
+    answered = [trace for trace in trained_on if trace.turns[-1].role == "assistant" and not trace.turns[-1].calls]
+    with_calls = [trace for trace in answered if any(turn.calls for turn in trace.turns)]
+    earlier = min(with_calls, key=_length, default=Trace("", _TOOLS, _EARLIER))
+    system = tuple(turn for turn in earlier.turns[:1] if turn.role == "system")
+    settings = {
+        "thanks": (_THANKS, earlier.tools, earlier.turns),
+        "small talk": (_SMALL_TALK, earlier.tools, system),
+        "missing argument": (_MISSING_ARGUMENT, _TOOLS, ()),
+    }
+    for category, (texts, tools, before) in settings.items():
+        for number, text in enumerate(texts):
+            yield Item(f"{category} {number}", category, tools, (*before, Turn("user", text)), [], needs_words=True)
+
+
+def _length(trace: Trace) -> int:
+    return len(str(trace.to_json()))
+
+
+def _judge(item: Item, reply: Reply) -> Verdict:
+    """Replies get few tokens here, so words that are cut off still count as a choice to make no call."""
+    if reply.status == "cut_off" and reply.calls == ():
+        reply = replace(reply, status="ok")
+    if item.category in _BFCL_CATEGORIES:
+        return checker.judge(item, reply)
+    return replace(own.judge(item, reply), measures={})
+
+
+def clear_losses(before: Sequence[Verdict], after: Sequence[Verdict]) -> tuple[Loss, ...]:
+    """Each category, and all items together, where the 95% interval of the paired difference lies below 0."""
+    losses = []
+    for category, comparison in compare(before, after).items():
+        _, high = comparison.interval
+        if high < 0:
+            was = sum(each.strict for each in before if category in (each.category, ALL_ITEMS))
+            now = was + comparison.errors_mended.total() - comparison.errors_made.total()
+            losses.append(Loss(category=category, before=was, after=now, items=comparison.items))
+    return tuple(losses)

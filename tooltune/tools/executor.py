@@ -1,0 +1,109 @@
+"""Runs calls on the tools that the user named, wherever those live."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from pydantic import ValidationError
+
+from tooltune.errors import UsageError
+from tooltune.trace import Call, Json, Tool
+
+# Imports and downloads make a start slower than any call, so it gets at least this long.
+START_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Result:
+    """What the model is shown. A tool's error is a result too, so that the model can try again."""
+
+    text: str
+    failed: bool = False
+
+
+def error_result(problem: str) -> Result:
+    return Result(f"Error: {problem}", failed=True)
+
+
+def describe_tool_error(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        return "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+    return f"{type(error).__name__}: {error}"
+
+
+class ToolsBroke(Exception):
+    """A process or a server hung, died or did not start. Its state is lost."""
+
+
+class Connection(Protocol):
+    """A running file or server. Its methods raise `ToolsBroke`."""
+
+    def call(self, call: Call) -> Result: ...
+
+    def check(self, task: Json) -> bool | None:
+        """Whether the state is right for this task, or None if the tools do not say."""
+
+    def close(self) -> None: ...
+
+
+class Provider(Protocol):
+    """A Python file or an MCP server. `name` is for messages, and holds no secret."""
+
+    name: str
+    tools: tuple[Tool, ...]
+    read_only: frozenset[str]
+    has_check: bool
+    # Changes with what the tools would answer, as far as that can be seen from here.
+    fingerprint: str
+
+    def connect(self, timeout: float | None) -> Connection: ...
+
+
+class Executor:
+    """`timeout` is for one call, in seconds."""
+
+    def __init__(self, providers: Sequence[Provider], timeout: float | None) -> None:
+        self.providers = providers
+        self.timeout = timeout
+        self.tools = tuple(tool for provider in providers for tool in provider.tools)
+        self.read_only = frozenset(name for provider in providers for name in provider.read_only)
+        self.has_check = any(provider.has_check for provider in providers)
+        self.fingerprint = [provider.fingerprint for provider in providers]
+        if repeated := [name for name, count in Counter(tool.name for tool in self.tools).items() if count > 1]:
+            raise UsageError(f"Two tools have the same name, {repeated[0]}. Rename one, or leave one of them out.")
+
+
+class Session:
+    """The tools in a fresh state. A file or server is started when it is first needed."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._provider_of = {tool.name: provider for provider in executor.providers for tool in provider.tools}
+        self._connections: dict[Provider, Connection] = {}
+
+    def call(self, call: Call) -> Result:
+        """After `ToolsBroke`, the next call starts the tools afresh."""
+        provider = self._provider_of.get(call.name)
+        if provider is None:
+            return error_result(f"there is no tool {call.name}. The tools are: {', '.join(self._provider_of)}")
+        try:
+            return self._connection(provider).call(call)
+        except ToolsBroke:
+            self.close()
+            raise
+
+    def check(self, task: Json) -> bool | None:
+        """The tools' own verdict on the state in which an attempt left them, if they have one."""
+        provider = next((provider for provider in self._executor.providers if provider.has_check), None)
+        return self._connection(provider).check(task) if provider else None
+
+    def close(self) -> None:
+        while self._connections:
+            _, connection = self._connections.popitem()
+            connection.close()
+
+    def _connection(self, provider: Provider) -> Connection:
+        if provider not in self._connections:
+            self._connections[provider] = provider.connect(self._executor.timeout)
+        return self._connections[provider]

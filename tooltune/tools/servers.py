@@ -1,0 +1,189 @@
+"""MCP servers, over standard input and output or HTTP, through the official SDK."""
+
+import logging
+import os
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any, TextIO, TypeVar, cast
+
+import anyio
+import httpx2
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from tooltune.errors import UsageError, first_line
+from tooltune.files import digest, dumps
+from tooltune.messages import request_tools
+from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result
+from tooltune.trace import Call, Json
+
+T = TypeVar("T")
+
+# The SDK logs a traceback for each fault, and we report the same fault in a line.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+@dataclass(frozen=True)
+class HttpAddress:
+    url: str
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+Address = StdioServerParameters | HttpAddress
+
+
+def address_of(name: str, entry: Json) -> Address:
+    """Reads one entry of `mcpServers`. `${VARIABLE}` is filled in from the environment, as MCP clients do."""
+    if "sse" in (entry.get("type"), entry.get("transport")):
+        raise UsageError(f"The MCP server {name} uses the retired SSE transport. Give its streamable HTTP address.")
+    try:
+        if url := entry.get("url") or entry.get("serverUrl"):
+            return HttpAddress(os.path.expandvars(url), _expanded(entry.get("headers", {})))
+        if not isinstance(entry.get("args", []), list):
+            raise TypeError("args is no list")
+        return StdioServerParameters(
+            command=os.path.expandvars(entry["command"]),
+            args=[os.path.expandvars(str(word)) for word in entry.get("args", [])],
+            env=_expanded(entry.get("env", {})),
+            cwd=entry.get("cwd"),
+        )
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise UsageError(
+            f"The entry of the MCP server {name} cannot be read. "
+            "Give it a url, or a command with a list of args. env and headers are mappings."
+        ) from error
+
+
+def own_process(command: list[str]) -> Address:
+    """For a file that the user named, which gets the whole environment as any script would."""
+    return StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
+
+
+def _expanded(values: Json) -> dict[str, str]:
+    return {key: os.path.expandvars(str(value)) for key, value in values.items()}
+
+
+class McpServer:
+    """Starts the server once, to list its tools."""
+
+    has_check = False
+
+    def __init__(self, name: str, address: Address) -> None:
+        self.name = name
+        self._address = address
+        try:
+            with self.connect(START_SECONDS) as connection:
+                listed = connection.list_tools()
+        except ToolsBroke as broke:
+            raise UsageError(f"{broke}. Check its command or address.") from broke
+        self.tools = request_tools([tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in listed])
+        self.read_only = frozenset(tool.name for tool in listed if tool.annotations and tool.annotations.read_only_hint)
+        self.fingerprint = digest([name, [tool.as_written() for tool in self.tools], sorted(self.read_only)])
+
+    def connect(self, timeout: float | None) -> "_Connection":
+        return _Connection(self.name, self._address, timeout)
+
+
+@asynccontextmanager
+async def _client(address: Address, errors: IO[str]) -> AsyncIterator[Client]:
+    if isinstance(address, HttpAddress):
+        async with (
+            httpx2.AsyncClient(headers=address.headers, timeout=httpx2.Timeout(30, read=None)) as http,
+            Client(streamable_http_client(address.url, http_client=http), validate_tool_results=False) as client,
+        ):
+            yield client
+    else:
+        async with Client(stdio_client(address, cast(TextIO, errors)), validate_tool_results=False) as client:
+            yield client
+
+
+class _Connection(ExitStack):
+    """The SDK is asynchronous, so the client lives in a thread with an event loop. Closing it ends the server."""
+
+    def __init__(self, name: str, address: Address, timeout: float | None) -> None:
+        super().__init__()
+        self._name = name
+        self._timeout = timeout
+        # Servers log at every start. What they say is shown only if they fail.
+        self._errors = self.enter_context(tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace"))  # noqa: SIM115
+        self._portal = self.enter_context(start_blocking_portal())
+        self.callback(self._portal.call, self._portal.stop, True)
+        connected: Future[Client] = Future()
+        self._held = self._portal.start_task_soon(self._hold, address, connected)
+        try:
+            self._client = self._outcome(connected, "while it started", timeout and max(timeout, START_SECONDS))
+        except BaseException:
+            self.close()
+            raise
+
+    async def _hold(self, address: Address, connected: "Future[Client]") -> None:
+        async with _client(address, self._errors) as client:
+            connected.set_result(client)
+            await anyio.sleep_forever()
+
+    def list_tools(self) -> list[types.Tool]:
+        async def all_pages() -> list[types.Tool]:
+            page = await self._client.list_tools()
+            tools = list(page.tools)
+            while page.next_cursor:
+                page = await self._client.list_tools(cursor=page.next_cursor)
+                tools += page.tools
+            return tools
+
+        return self._run(all_pages, "while it listed its tools")
+
+    def call(self, call: Call) -> Result:
+        async def answer() -> Result:
+            try:
+                return _as_result(await self._client.call_tool(call.name, call.arguments))
+            except MCPError as error:
+                if error.code == types.CONNECTION_CLOSED:
+                    raise
+                return error_result(error.message)
+
+        return self._run(answer, f"in {call.name}")
+
+    def check(self, task: Json) -> None:
+        """MCP has no way to ask."""
+
+    def _run(self, work: Callable[[], Awaitable[T]], when: str) -> T:
+        return self._outcome(self._portal.start_task_soon(work), when, self._timeout)
+
+    def _outcome(self, awaited: "Future[T]", when: str, timeout: float | None) -> T:
+        either: list[Future[Any]] = [awaited, self._held]
+        done, _ = wait(either, timeout, FIRST_COMPLETED)
+        if not done:
+            raise ToolsBroke(f"The MCP server {self._name} hung for {timeout:g} seconds {when}")
+        try:
+            return (awaited if awaited.done() else self._held).result()  # type: ignore[return-value]
+        except Exception as error:
+            raise ToolsBroke(f"The MCP server {self._name} failed {when} ({self._cause(error)})") from error
+
+    def _cause(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        self._errors.seek(0)
+        last_words = self._errors.read().strip().splitlines()[-1:]
+        return "; ".join([first_line(error), *(f"its last output: {line[:200]}" for line in last_words)])
+
+
+def _as_result(result: types.CallToolResult) -> Result:
+    parts = [_text_of(part) for part in result.content]
+    if not parts and result.structured_content is not None:
+        parts = [dumps(result.structured_content)]
+    return Result("\n".join(parts), bool(result.is_error))
+
+
+def _text_of(part: types.ContentBlock) -> str:
+    """The model reads only text, so a picture or a sound is named."""
+    if isinstance(part, types.TextContent):
+        return part.text
+    if isinstance(part, types.EmbeddedResource) and isinstance(part.resource, types.TextResourceContents):
+        return part.resource.text
+    if isinstance(part, types.ResourceLink):
+        return str(part.uri)
+    return f"[{part.type}]"

@@ -1,0 +1,159 @@
+"""Guards what the starting model can do: warns before a run, replays within it, and checks after it."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from tooltune.config import Config, EndpointConfig, EvalConfig, TargetConfig
+from tooltune.errors import UsageError, first_line
+from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
+from tooltune.evaluation.naming import evaluation_name, identify
+from tooltune.files import cache_dir, read_journal, write_jsonl
+from tooltune.formats.frames import has_own_form
+from tooltune.generation.adapters import ModelSpec
+from tooltune.generation.pretrained import pinned
+from tooltune.generation.request import PolicySource, Sampling
+from tooltune.records import EvalRecord, Retention
+from tooltune.reporting import tables
+from tooltune.rollouts.environments import single_step_tasks
+from tooltune.rollouts.loop import Prompting, rollout
+from tooltune.scoring import retention
+from tooltune.scoring.items import Benchmark, read_verdicts
+from tooltune.trace import Trace
+from tooltune.training import replay
+from tooltune.training.job import Job, Setup, release_memory
+from tooltune.training.scoring import policy_source
+
+log = logging.getLogger(__name__)
+
+# Data over fewer tools than this is too narrow to keep up general skill by itself.
+_BROAD_DATA = 50
+_NEW_TOKENS = 192
+_EASY_TOKENS = 64
+
+
+def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
+    """For a starting model that can call tools."""
+    tools = {tool.name for trace in samples for tool in trace.tools}
+    if not config.data.replay and len(tools) < _BROAD_DATA:
+        log.warning(
+            "This run is set up to forget: the model already calls tools, and the data has only %d. It is likely to "
+            "get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
+            "trainer.learning_rate, as the own-tools recipe does.",
+            len(tools),
+        )
+
+
+class Guard:
+    """`samples` are some of the traces that are trained on."""
+
+    def __init__(self, job: Job, config: Config, samples: Sequence[Trace]) -> None:
+        self._job = job
+        self._config = config
+        self._samples = samples
+        self._is_checked = config.eval.enabled and config.eval.retention
+        # Unguided and with no examples, whatever the run's other scores use.
+        self._asking = EvalConfig(max_new_tokens=_NEW_TOKENS, batch_size=config.eval.batch_size)
+
+    @cached_property
+    def _benchmark(self) -> Benchmark:
+        return retention.benchmark(self._config.eval.bfcl_dir, self._samples)
+
+    def before_training(self, own_traces: int) -> list[Trace]:
+        """Gives the traces to replay."""
+        job = self._job
+        config = self._config
+        if not self._is_checked and not config.data.replay:
+            if has_own_form(job.setup.tokenizer):
+                warn_if_set_to_forget(config, self._samples)
+            return []
+        spec = _starting_model(job.setup)
+        source = self._source(spec)
+        replayed = []
+        if self._could_call_tools(source):
+            warn_if_set_to_forget(config, self._samples)
+            if self._is_checked:
+                self._check_starting_model(spec, source)
+            if config.data.replay:
+                wanted = replay.examples_wanted(own_traces, config.data.replay)
+                replayed = replay.replay_traces(job, source, self._samples, wanted, config.eval.batch_size)
+        elif config.data.replay:
+            log.warning("The starting model cannot call tools yet, so data.replay has nothing to keep, and adds none.")
+        del source
+        release_memory()
+        return replayed
+
+    def after_training(self) -> None:
+        """Checks the best epoch as it was saved, and puts what it lost into the run's record."""
+        run = self._job.run
+        found = run.record.retention
+        if not (self._is_checked and found and found.could_call_tools and run.record.best):
+            return
+        snapshot = Snapshot(run.record.best.epoch, run.record.best.update)
+        if not self._check("best", self._source(self._job.setup.spec(run.adapter)), snapshot):
+            return
+        release_memory()
+        sides = self._job.ranks.once(lambda: [read_verdicts(run.eval_folder(_name(side))) for side in ("base", "best")])
+        if all(sides):
+            run.record.retention = Retention(could_call_tools=True, losses=retention.clear_losses(*sides))
+        if self._job.ranks.main:
+            tables.show_scores([record for record in run.record.evals if record.benchmark == retention.NAME])
+
+    def _source(self, spec: ModelSpec) -> PolicySource:
+        return policy_source(self._job, spec, self._config.eval.batch_size)
+
+    def _could_call_tools(self, source: PolicySource) -> bool:
+        record = self._job.run.record
+        if record.retention is None:
+            tasks = single_step_tasks(retention.easy_calls())
+            with source.open() as policy:
+                episodes = list(rollout(policy, tasks, 1, 1, Prompting(Sampling(_EASY_TOKENS))))
+            right = self._job.ranks.once(lambda: sum(episode.verdict.strict for episode in episodes))
+            record.retention = Retention(could_call_tools=2 * right >= len(tasks))
+            self._job.ranks.once(self._job.run.save)
+        return record.retention.could_call_tools
+
+    def _check_starting_model(self, spec: ModelSpec, source: PolicySource) -> None:
+        """Its replies are cached, since every job of a sweep starts from the same model."""
+        job = self._job
+        in_run = job.run.eval_folder(_name("base")) / "predictions.jsonl"
+        benchmark = job.ranks.each(lambda: self._benchmark)
+        cached = job.ranks.once(lambda: self._cache_file(spec, benchmark))
+        job.ranks.once(lambda: _copy_if_missing(cached, in_run))
+        if self._check("base", source, BASE_MODEL):
+            job.ranks.once(lambda: _copy_if_missing(in_run, cached))
+
+    def _cache_file(self, spec: ModelSpec, benchmark: Benchmark) -> Path:
+        model = identify(replace(spec, model=pinned(spec.model)), EndpointConfig())
+        name = evaluation_name(model, self._asking, [], benchmark, spec.prompt_edition)
+        return cache_dir() / "retention" / f"{name}-{spec.prompt_edition}-{self._job.setup.device.type}.jsonl"
+
+    def _check(self, side: str, source: PolicySource, snapshot: Snapshot) -> EvalRecord | None:
+        """None if it cannot be done, which must not cost the training."""
+        job = self._job
+        try:
+            record = Evaluator(self._asking, job.ranks).score(job.run, _name(side), self._benchmark, source, snapshot)
+        except UsageError as error:
+            log.warning("The retention check failed: %s", first_line(error))
+            return None
+        job.tracker.evaluation(record)
+        return record
+
+
+def _copy_if_missing(source: Path, target: Path) -> None:
+    if source.exists() and not target.exists():
+        write_jsonl(target, read_journal(source))
+
+
+def _name(side: str) -> str:
+    return f"retention-{side}"
+
+
+def _starting_model(setup: Setup) -> ModelSpec:
+    """In its own form of call if it has one: what it can do there is what its user stands to lose."""
+    spec = setup.spec()
+    if setup.target.name == "native" or not has_own_form(setup.tokenizer):
+        return spec
+    return replace(spec, target=TargetConfig("native"))
