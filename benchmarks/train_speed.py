@@ -76,7 +76,7 @@ def _trainer(arm: Arm, workload: Workload, data: Data, model: PeftModel, folder:
         return stock_trl.trainer(model, data.tokenizer, updates, arm.setting, common | {"output_dir": folder})
     config = Config()
     config.trainer |= common | {"per_device_train_batch_size": workload.per_update}
-    args = options.sft_config(config.trainer, config.model, config.sharing, config.seed)
+    args = options.trainer_config(config)
     args.output_dir = folder
     return TreeTrainer(model, args, data.tokenizer, data.dataset, SharingConfig(enabled=arm.setting == OURS), Ranks())
 

@@ -54,6 +54,7 @@ def _vary(draft: Draft, distractors: list[Tool], options: Augment, rng: Random) 
         draft.note("tools_shuffled")
     draft.trace = replace(draft.trace, tools=tuple(tools))
     if rng.random() < options.mask and tools:
+        draft.keep_only_chosen()
         draft.trace = mask(draft.trace, rng)
         draft.note("names_masked")
 

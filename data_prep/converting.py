@@ -63,9 +63,9 @@ def convert(sources: Sequence[Source], outputs: Outputs, conversion: Conversion)
         ledger = Ledger(rejects, conversion.options.strict)
         drafts, held = prepare(sources, conversion.options, ledger, conversion.seed, conversion.avoid)
         with suppress(_NothingKept):  # The rejects and the report still say why.
-            write_jsonl(outputs.rows, _rows(drafts, conversion.write, ledger, counts))
+            write_jsonl(outputs.rows, _rows(drafts, conversion, ledger, counts))
             if held:
-                write_jsonl(outputs.validation, _rows(held, conversion.write, ledger, counts))
+                write_jsonl(outputs.validation, _rows(held, conversion, ledger, counts))
     if not ledger.dropped and not ledger.steps_dropped and not outputs.named_rejects:
         outputs.rejects.unlink()
     report = data_report(ledger, counts) | {"validation_traces": len(held)}
@@ -76,10 +76,12 @@ def convert(sources: Sequence[Source], outputs: Outputs, conversion: Conversion)
     return report
 
 
-def _rows(drafts: Iterable[Draft], write: RowWriter, ledger: Ledger, counts: StepCounts) -> Iterator[Json]:
+def _rows(drafts: Iterable[Draft], conversion: Conversion, ledger: Ledger, counts: StepCounts) -> Iterator[Json]:
     for draft in drafts:
+        if conversion.target:
+            draft.keep_only_chosen()
         try:
-            rows = write(draft.trimmed())
+            rows = conversion.write(draft.trimmed())
         except BadRecord as bad:
             ledger.refuse_all(draft, bad.dropped)
             continue

@@ -114,7 +114,7 @@ class Sieve:
             failing = (index for index in test(draft.trace) if draft.trace.turns[index].is_target)
             ledger.refuse(draft, dict.fromkeys(failing, Dropped(reason)))
         if self._seen is not None and draft.trace.targets:
-            text = repr((draft.trace.tools, draft.trimmed().turns))
+            text = repr((draft.trace.tools, draft.trimmed().turns, draft.trace.rejected))
             key = hashlib.sha1(text.encode(), usedforsecurity=False).digest()
             if key in self._seen:
                 ledger.refuse_all(draft, Dropped("duplicate"))

@@ -34,6 +34,7 @@ _UNREAD_CALL = {
 MENDS = {
     "too_long": "Raise trainer.max_length.",
     "no_tool_list": "Give the tools with --tools FILE, or data.tools=FILE in training.",
+    "not_a_pair": "method=dpo needs rows with chosen and rejected, such as `tooltune sample --pairs` writes.",
     "unknown_format": "docs/data.md lists the formats that tooltune reads.",
     "not_a_model_call": "Export the spans or runs of the model's own calls.",
 }
@@ -69,6 +70,12 @@ class Draft:
         """Counts a change against every record behind the trace."""
         for record in self.records.values():
             record.repairs.add(repair)
+
+    def keep_only_chosen(self) -> None:
+        """Makes a preference pair a plain trace, for a use that has no place for its rejected side."""
+        if self.trace.rejected:
+            self.note("rejected_side_not_used")
+            self.trace = replace(self.trace, rejected=None)
 
     def trimmed(self) -> Trace:
         """Without the turns after the last target, other than its results."""

@@ -25,6 +25,9 @@ from tooltune.trace import Json, Tool, Trace
 
 log = logging.getLogger(__name__)
 
+# What some formats read, and would be a stray part of the conversation in any other.
+_OWN_KEYS = {"responses": ("input",), "glaive": ("chat",), "preference": ("prompt", "chosen")}
+
 
 class _Pending:
     """The rows that wait on disk until the whole source is read."""
@@ -102,7 +105,7 @@ class SourceReader:
             trace = read_seal(row, record.repairs, self._catalogue(Path(record.file).absolute().parent))
         else:
             trace = READERS[kind](row, record.repairs)
-        refuse_unread(row, trace, {"responses": ("input",), "glaive": ("chat",)}.get(kind, ()))
+        refuse_unread(row, trace, _OWN_KEYS.get(kind, ()))
         if row.get("previous_response_id"):
             raise BadRecord("missing_history", "it follows a response, and has none of its own")
         trace = self._checked(trace, record)
@@ -114,7 +117,9 @@ class SourceReader:
         name = record.name if record.raw.get("id") in (None, "") else str(record.raw["id"])
         if self._tools and not trace.tools:
             record.repairs.add("tool_list_added")
-        trace = Trace(name, trace.tools or self._tools, tuple(tidied(trace.turns, record.repairs)))
+        trace = replace(
+            trace, id=name, tools=trace.tools or self._tools, turns=tuple(tidied(trace.turns, record.repairs))
+        )
         row = record.raw
         trace = replace(trace, free_arguments=_names(row, "free_arguments"), read_only=_names(row, "read_only"))
         check_order(trace.turns)

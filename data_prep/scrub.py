@@ -11,7 +11,7 @@ from tooltune.data_prep import credentials
 from tooltune.data_prep.ledger import Draft
 from tooltune.data_prep.repair import repaired_turn
 from tooltune.messages.faults import BadRecord
-from tooltune.trace import Call, Json, Tool, Trace
+from tooltune.trace import Call, Json, Tool, Trace, Turn
 
 log = logging.getLogger(__name__)
 
@@ -93,8 +93,9 @@ def _sound_steps(trace: Trace) -> set[int]:
 
 def _texts_of(trace: Trace) -> list[Any]:
     tools = [(tool.name, tool.description, tool.schema) for tool in trace.tools]
-    calls = [(call.name, call.arguments) for turn in trace.turns for call in turn.calls]
-    return [trace.id, tools, [(turn.content, turn.thought) for turn in trace.turns], calls]
+    turns = (*trace.turns, trace.rejected) if trace.rejected else trace.turns
+    calls = [(call.name, call.arguments) for turn in turns for call in turn.calls]
+    return [trace.id, tools, [(turn.content, turn.thought) for turn in turns], calls]
 
 
 def _collect(values: Iterable[Any], strings: list[str], objects: list[Json]) -> None:
@@ -140,13 +141,11 @@ def _rewritten(trace: Trace, change: Callable[[str], str]) -> Trace:
     tools = [
         Tool(*_mapped([tool.name, tool.description, tool.parameters, tool.written], change)) for tool in trace.tools
     ]
-    turns = [
-        replace(
-            turn,
-            content=change(turn.content),
-            thought=change(turn.thought),
-            calls=tuple(Call(change(call.name), _mapped(call.arguments, change)) for call in turn.calls),
-        )
-        for turn in trace.turns
-    ]
-    return replace(trace, id=change(trace.id), tools=tuple(tools), turns=tuple(turns))
+    turns = tuple(_rewritten_turn(turn, change) for turn in trace.turns)
+    rejected = trace.rejected and _rewritten_turn(trace.rejected, change)
+    return replace(trace, id=change(trace.id), tools=tuple(tools), turns=turns, rejected=rejected)
+
+
+def _rewritten_turn(turn: Turn, change: Callable[[str], str]) -> Turn:
+    calls = tuple(Call(change(call.name), _mapped(call.arguments, change)) for call in turn.calls)
+    return replace(turn, content=change(turn.content), thought=change(turn.thought), calls=calls)

@@ -44,10 +44,7 @@ def test_every_recipe_and_config_composes(cli, word):
     config = checked(kind, yaml.safe_load(cli(command, word, "--cfg", "job").out))
     if command == "study":
         assert plan.findings(config, [label for arm in plan.arms(config) for label in arm.scorings])
-    assert (
-        options.sft_config(config.trainer, config.model, config.sharing, config.seed).learning_rate > 0
-        and options.lora_config(config.lora, config.model).r > 0
-    )
+    assert options.trainer_config(config).learning_rate > 0 and options.lora_config(config.lora, config.model).r > 0
     assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "json", "smollm2-135m")
 
 

@@ -18,7 +18,7 @@ def read_traces(paths: Any) -> tuple[list[dict[str, Any]], dict[str, Any]]:
 
 def train(**settings: Any) -> Path | None:
     """Runs `tooltune train` with nested settings, such as `data={"path": "a.jsonl"}`. Gives the run folder."""
-    from tooltune.config import Config, checked
+    from tooltune.config import Config, checked, flatten
     from tooltune.data_prep.sources import resolve
     from tooltune.runs import read_settings
     from tooltune.settings import from_python, merged
@@ -29,7 +29,7 @@ def train(**settings: Any) -> Path | None:
     if settings.get("resume"):
         settings = merged(read_settings(settings["resume"]), settings)
     with where_it_began(checked(Config, settings)) as config:
-        run = command.train(config, resolve(config.data.path), target_is_default="target" not in settings)
+        run = command.train(config, resolve(config.data.path), chosen=flatten(settings))
     return run.path if run else None
 
 

@@ -29,6 +29,7 @@ class ModelConfig:
     bits: int | None = None
     dtype: str = "auto"
     trust_remote_code: bool = False
+    adapter: str | None = None
 
     def __post_init__(self) -> None:
         _one_of("model.bits", self.bits, None, 4, 8)
@@ -232,6 +233,7 @@ class Config:
     sharing: SharingConfig = field(default_factory=SharingConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
+    method: str = "sft"
     seed: int = 0
     output_dir: str | None = None
     resume: str | None = None
@@ -239,6 +241,9 @@ class Config:
 
     def __post_init__(self) -> None:
         _check(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
+        _one_of("method", self.method, "sft", "dpo")
+        adds_traces = self.data.replay or self.data.augment != Augment()
+        _check(self.method == "sft" or not adds_traces, "data.replay and data.augment make no pairs. Leave them out.")
 
 
 @dataclass

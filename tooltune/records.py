@@ -155,6 +155,8 @@ class StartingModel(Record):
 
     name: str
     revision: str | None
+    # The hash of the weights that `model.adapter` named.
+    adapter: str | None = None
 
 
 class InputRecord(Record):
@@ -190,6 +192,7 @@ class RunRecord(Record):
     subject: ScoredModel | None = None
     model: StartingModel | None = None
     target: str | None = None
+    method: str = "sft"
     # Of the prompt templates. A run keeps the one that it began with, and the first was not recorded.
     template_edition: int = 1
     # The working directory, against which the settings' relative paths are read.

@@ -1,7 +1,7 @@
 """The one conversation type that every reader yields and every format renders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Json = dict[str, Any]
@@ -81,6 +81,8 @@ class Trace:
     # and tools that the model may call more than the trace does.
     free_arguments: tuple[str, ...] = ()
     read_only: tuple[str, ...] = ()
+    # In a preference pair, the reply to which the last turn is preferred.
+    rejected: Turn | None = None
 
     @property
     def targets(self) -> list[int]:
@@ -92,10 +94,21 @@ class Trace:
         """What the user said first."""
         return next((turn.content for turn in self.turns if turn.role == "user"), "")
 
+    def with_rejected(self) -> "Trace":
+        """The other side of a pair."""
+        assert self.rejected is not None
+        return replace(self, turns=(*self.turns[:-1], replace(self.rejected, weight=1)), rejected=None)
+
     def to_json(self) -> Json:
-        """A row of the trace file."""
+        """A row of the trace file, or for a pair, TRL's preference row."""
         tools = [tool.as_written() for tool in self.tools]
-        row = {"id": self.id, "tools": tools, "messages": to_messages(self.turns)}
+        messages = to_messages(self.turns)
+        row: Json = {"id": self.id, "tools": tools}
+        if self.rejected:
+            rejected = to_messages(self.with_rejected().turns)[-1:]
+            row |= {"prompt": messages[:-1], "chosen": messages[-1:], "rejected": rejected}
+        else:
+            row["messages"] = messages
         for_tasks = {"free_arguments": self.free_arguments, "read_only": self.read_only}
         return row | {key: list(names) for key, names in for_tasks.items() if names}
 

@@ -6,6 +6,7 @@ from typing import Any
 from tooltune.data_prep.readers import langchain, logs, tracing
 from tooltune.data_prep.readers.bodies import is_list_of_objects, read_chat
 from tooltune.data_prep.readers.glaive import read_glaive
+from tooltune.data_prep.readers.pairs import is_pair, read_pair
 from tooltune.data_prep.readers.queries import read_xlam
 from tooltune.data_prep.readers.sharegpt import TOOLACE_ANY_MARK, is_tagged, read_hermes, read_sharegpt, read_toolace
 from tooltune.data_prep.readers.toolbench import TOOLS_MARK
@@ -21,6 +22,7 @@ READERS: dict[str, Callable[[Json, set[str]], Trace]] = {
     "toolace": read_toolace,
     "glaive": read_glaive,
     "xlam": read_xlam,
+    "preference": read_pair,
 }
 # Formats in which one record is one request and its response.
 LOG_READERS: dict[str, Callable[[Json, set[str]], logs.Exchange]] = {
@@ -56,6 +58,8 @@ def is_record(row: Any) -> bool:
 
 
 def _format_of(row: Json) -> str | None:
+    if is_pair(row):
+        return "preference"
     if turns := unpack(row.get("conversations"), set(), "malformed_record"):
         if isinstance(turns, list) and "from" not in turns[0] and detect(turns[0]):
             return None  # A wrapper whose key happens to be "conversations".

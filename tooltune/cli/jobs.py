@@ -61,7 +61,7 @@ class Command:
                 sources = launch.current().once(lambda: resolve(config.data.path))
                 from tooltune.training.command import train
 
-                run = train(config, sources, target_is_default=not self.chosen & {"target", "target.name"})
+                run = train(config, sources, self.chosen)
         return run.record.score if run else None
 
     def run_in_sweep(self, folder: Path, composed: DictConfig) -> float:

@@ -7,13 +7,16 @@ from typing import NoReturn
 from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command, count
 from tooltune.cli.data_arguments import add_data_commands
 from tooltune.cli.shipping_arguments import add_shipping_commands
+from tooltune.cli.teaching_arguments import add_teaching_commands
 
 _KEYS = """main keys:
   model.name=ID_OR_FOLDER   or a preset: model=smollm2-135m, qwen3-1.7b, llama-3.2-1b, gemma-3-1b, ...
+  model.adapter=RUN         go on from a run, an export or a Hub adapter
+  method=sft|dpo            learn from traces, or from preference pairs
   data.path=PATH            a file, folder, glob or Hub dataset, or a [list,of,them]; data.limit=N
   data.replay=SHARE         mix in examples that keep what the starting model could do
   target=json|hybrid|hermes|native|auto
-  lora.*  trainer.*         any option of PEFT's LoraConfig or TRL's SFTConfig
+  lora.*  trainer.*         any option of PEFT's LoraConfig or TRL's SFTConfig or DPOConfig
   eval.categories=[...]  eval.limit=N  eval.split=dev|test|all  eval.guided=off|json|schema
   eval.tasks=FILE  eval.tools=TOOLS  eval.attempts=K  eval.retention=false
   eval.path=FILE  eval.shots=K  eval.endpoint.url=URL  eval=none
@@ -108,6 +111,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_recipe_commands(commands)
     add_data_commands(commands)
+    add_teaching_commands(commands)
     _add_result_commands(commands)
     add_shipping_commands(commands)
     _add_serving_commands(commands)

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tooltune import ranks as launch
-from tooltune.config import Config, EndpointConfig, EvalConfig, ModelConfig, TargetConfig
+from tooltune.config import Config, EndpointConfig, EvalConfig
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
@@ -49,9 +49,10 @@ class _UnchangedAdapter:
 
 def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -> Evaluation:
     """`chosen` are the keys that the user set, which must agree with an adapter's own."""
+    source = source or config.model.adapter
     _refuse_settings(config, source)
     ranks = launch.current()
-    spec = ranks.each(lambda: _find_model(source, config.model, config.target, set(chosen)))
+    spec = ranks.each(lambda: adapters.find_as_asked(source, config.model, config.target, chosen))
     spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))
     subject = identify(spec, config.eval.endpoint)
     policy, on_cpu = ranks.each(lambda: _policy_source(spec, config.eval))
@@ -92,29 +93,6 @@ def _refuse_settings(config: Config, source: str | None) -> None:
         raise UsageError(f"Both {source} and an endpoint were given. Score one of them.")
     if config.eval.endpoint.url and config.eval.guided != "off":
         raise UsageError("Guided decoding needs a local model. Pass eval.guided=off for an endpoint.")
-
-
-def _find_model(source: str | None, model: ModelConfig, target: TargetConfig, chosen: set[str]) -> ModelSpec:
-    """An adapter brings its own format and base model. The user may move or quantise the base, and no more."""
-    if source is None:
-        return ModelSpec(model, target)
-    spec = adapters.find(source, model, target)
-    if chosen & {"target", "target.name"} and spec.target.name != target.name:
-        raise _other_target(source, "target", spec.target.name, target.name)
-    if "target.trigger" in chosen and spec.target.trigger != target.trigger:
-        raise _other_target(source, "target.trigger", spec.target.trigger, target.trigger)
-    if "target.tool_text" in chosen and spec.target.tool_text != target.tool_text:
-        raise _other_target(source, "target.tool_text", spec.target.tool_text, target.tool_text)
-    base = spec.model
-    if spec.adapter and chosen & {"model", "model.name"}:
-        base = replace(base, name=model.name, revision=model.revision)
-    if "model.bits" in chosen:
-        base = replace(base, bits=model.bits)
-    return replace(spec, model=base)
-
-
-def _other_target(source: str, key: str, saved: str, asked: str) -> UsageError:
-    return UsageError(f"{source} was trained with {key}={saved}, not {asked}. Pass {key}={saved}.")
 
 
 def _policy_source(spec: ModelSpec, config: EvalConfig) -> tuple[PolicySource, bool]:

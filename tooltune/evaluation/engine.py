@@ -81,15 +81,13 @@ class Evaluator:
         return rollout.run(source, benchmark.tasks, EpisodeJournal(folder / "episodes.jsonl"), title)
 
     def _check_failures(self, episodes: Sequence[Episode]) -> None:
-        failed = [episode for episode in episodes if episode.ending is Ending.FAILED and not episode.is_settled]
+        failed = _not_generated(episodes)
         if failed and self._config.endpoint.url and len(failed) == len(episodes):
             raise RunError(
                 f"Every request to {self._config.endpoint.url} failed, so there is no score. "
                 f"Mend the cause and repeat the command. The first failure: {_reason(failed[0])}"
             )
-        _warn_of(failed, "failed to generate")
-        _warn_of([each for each in episodes if each.verdict.error == "too long"], "outgrew the model's context")
-        _warn_of([each for each in episodes if each.verdict.error == "tool failure"], "met tools that broke down")
+        warn_of_breakdowns(episodes)
 
     def _record(
         self, name: str, benchmark: Benchmark | TaskSet, episodes: Sequence[Episode], snapshot: Snapshot
@@ -112,6 +110,17 @@ class Evaluator:
             # Settings are chosen on the dev items, so the figure without them stands beside the whole.
             record.test_part = tally([verdict for verdict in verdicts if bfcl.split_of(verdict.id) == "test"])
         return record
+
+
+def warn_of_breakdowns(episodes: Sequence[Episode]) -> None:
+    """Of the episodes that count as wrong although the model did not get to finish them."""
+    _warn_of(_not_generated(episodes), "failed to generate")
+    _warn_of([each for each in episodes if each.verdict.error == "too long"], "outgrew the model's context")
+    _warn_of([each for each in episodes if each.verdict.error == "tool failure"], "met tools that broke down")
+
+
+def _not_generated(episodes: Sequence[Episode]) -> list[Episode]:
+    return [episode for episode in episodes if episode.ending is Ending.FAILED and not episode.is_settled]
 
 
 def _reason(episode: Episode) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -90,3 +91,31 @@ def find(name: str, model: ModelConfig, target: TargetConfig, any_kind: bool = F
     if (folder / "config.json").exists():
         return ModelSpec(replace(model, name=str(folder), revision=None), target, None, card)
     raise UsageError(f"{name} holds neither an adapter nor a model. Name a run, an adapter or an export.")
+
+
+def find_as_asked(source: str | None, model: ModelConfig, target: TargetConfig, keys: Collection[str]) -> ModelSpec:
+    """An adapter brings its own format and base model. The user may move or quantise the base, and no more.
+
+    `keys` are the settings that the user chose.
+    """
+    chosen = set(keys)
+    model = replace(model, adapter=None)
+    if source is None:
+        return ModelSpec(model, target)
+    spec = find(source, model, target)
+    if chosen & {"target", "target.name"} and target.name not in (spec.target.name, "auto"):
+        raise _other_target(source, "target", spec.target.name, target.name)
+    if "target.trigger" in chosen and spec.target.trigger != target.trigger:
+        raise _other_target(source, "target.trigger", spec.target.trigger, target.trigger)
+    if "target.tool_text" in chosen and spec.target.tool_text != target.tool_text:
+        raise _other_target(source, "target.tool_text", spec.target.tool_text, target.tool_text)
+    base = spec.model
+    if spec.adapter and chosen & {"model", "model.name"}:
+        base = replace(base, name=model.name, revision=model.revision)
+    if "model.bits" in chosen:
+        base = replace(base, bits=model.bits)
+    return replace(spec, model=base)
+
+
+def _other_target(source: str, key: str, saved: str, asked: str) -> UsageError:
+    return UsageError(f"{source} was trained with {key}={saved}, not {asked}. Pass {key}={saved}.")

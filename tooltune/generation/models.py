@@ -149,7 +149,7 @@ def _quantisation(
     )
 
 
-def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
+def with_adapter(model: PreTrainedModel, folder: Path, trainable: bool = False) -> PreTrainedModel:
     from peft import PeftModel, get_peft_model_state_dict
     from safetensors import SafetensorError, safe_open
 
@@ -161,7 +161,7 @@ def with_adapter(model: PreTrainedModel, folder: Path) -> PreTrainedModel:
         raise UsageError(f"{folder} has no readable adapter_model.safetensors ({error}). Copy it again.") from error
     try:
         with warnings.catch_warnings(action="ignore"):
-            model = PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+            model = PeftModel.from_pretrained(model, str(folder), is_trainable=trainable, torch_device="cpu")
     except (ValueError, RuntimeError, IndexError) as error:
         raise UsageError(f"The adapter {folder} does not fit its base model ({first_line(error)}). {mend}") from error
     # PEFT only warns when weights go unused, and the base model would be scored under the adapter's name.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
+from huggingface_hub import file_exists, try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -38,11 +38,28 @@ def fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
 
 
 def load_config(config: ModelConfig) -> PreTrainedConfig:
-    found = fetch(AutoConfig, config)
+    try:
+        found = fetch(AutoConfig, config)
+    except UsageError:
+        _refuse_adapter(config.name)
+        raise
     causal = found.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(found, "auto_map") or _is_wrapper(found)
     if not causal or any(name.endswith("MaskedLM") for name in found.architectures or ()):
         raise UsageError(f"{config.name} is not a causal language model. Correct model.name.")
     return found
+
+
+def _refuse_adapter(name: str) -> None:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        is_adapter = any((place / "adapter_config.json").exists() for place in (folder, folder / "adapter"))
+    else:
+        try:
+            is_adapter = file_exists(name, "adapter_config.json")
+        except Exception:  # No network, or no repository's name. The caller has a message for that.
+            return
+    if is_adapter:
+        raise UsageError(f"{name} is an adapter, and model.name takes a base model. Pass model.adapter={name}.")
 
 
 def model_class(config: PreTrainedConfig) -> type[AutoModelForCausalLM | AutoModelForImageTextToText]:

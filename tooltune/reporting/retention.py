@@ -14,7 +14,9 @@ def describe(record: RunRecord) -> str:
     losses = "; ".join(
         f"{loss.category} from {loss.before} to {loss.after} of {loss.items}" for loss in record.retention.losses
     )
-    if record.replayed:
+    if record.method == "dpo":
+        mend = "lower trainer.learning_rate, or raise trainer.beta"
+    elif record.replayed:
         mend = "raise data.replay, lower trainer.learning_rate, or train for fewer epochs"
     else:
         mend = "train with data.replay=0.5 and a lower trainer.learning_rate, as the own-tools recipe does"

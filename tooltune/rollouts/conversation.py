@@ -1,30 +1,20 @@
 """A trace as an environment: its user turns are replayed, and the model's calls are answered and judged."""
 
 from collections import Counter, deque
-from dataclasses import dataclass
 
-from tooltune.scoring.items import TASKS, Verdict, unusable_step
+from tooltune.scoring.items import TASKS, Slip, Verdict, unusable_step
 from tooltune.scoring.own import argument_error, value_key
 from tooltune.scoring.tasks import Matcher, Recorded, recorded_calls, user_turns
 from tooltune.tools.executor import Executor, Result, Session, ToolsBroke, error_result
 from tooltune.trace import Call, Reply, Trace, Turn
 
+NOT_RECORDED = "has no result for these arguments"
 # In one user turn, it is a loop to make a call this many times more than the reference does,
 _REPEATS = 2
 # or to take this many more steps.
 _SPARE_STEPS = 6
 # The tools' own check of the state cannot overrule these.
 _ENDS_THE_ATTEMPT = {"format", "cut off", "failed", "too long", "loop", "no answer", "tool failure"}
-
-
-@dataclass(frozen=True)
-class Mistake:
-    """`step` counts the model's replies from 0. `instead` is what the reference does there, if that is known."""
-
-    kind: str
-    detail: str
-    step: int
-    instead: Turn | None
 
 
 def most_steps(trace: Trace) -> int:
@@ -41,7 +31,7 @@ class Conversation:
 
     def __init__(self, task_id: str, trace: Trace, executor: Executor | None) -> None:
         self.tools = trace.tools
-        self.mistakes: list[Mistake] = []
+        self._slips: list[Slip] = []
         self._id = task_id
         self._trace = trace
         self._recorded = recorded_calls(trace)
@@ -50,11 +40,16 @@ class Conversation:
         self._checks_state = bool(executor and executor.has_check)
         self._read_only = {*trace.read_only, *(executor.read_only if executor else ())}
         self._waiting = deque(user_turns(trace))
-        self._step = -1
+        # Where the model's next reply stands in the conversation, and what the reference does there.
+        self._place = 0
         self._instead: Turn | None = None
 
     def start(self) -> tuple[Turn, ...]:
-        """Also starts each later user turn."""
+        given = self._begin_user_turn()
+        self._place = len(given)
+        return given
+
+    def _begin_user_turn(self) -> tuple[Turn, ...]:
         self._turn = self._waiting.popleft()
         self._not_made = list(self._turn.calls)
         self._extra: Counter[object] = Counter()
@@ -62,8 +57,12 @@ class Conversation:
         return self._turn.given
 
     def step(self, reply: Reply) -> tuple[Turn, ...] | None:
-        self._step += 1
         self._instead = self._reference_step()
+        following = self._answer(reply)
+        self._place += 1 + len(following or ())
+        return following
+
+    def _answer(self, reply: Reply) -> tuple[Turn, ...] | None:
         if kind := unusable_step(reply):
             self._note(kind, reply.text if reply.status == "failed" else "")
             return None
@@ -85,14 +84,15 @@ class Conversation:
         return turns
 
     def verdict(self) -> Verdict:
-        ended_by = [mistake for mistake in self.mistakes if mistake.kind in _ENDS_THE_ATTEMPT]
+        ended_by = [slip for slip in self._slips if slip.kind in _ENDS_THE_ATTEMPT]
         if self._checks_state and not ended_by:
             ended_by = self._judge_state()
         # What ended it says more than the first slip does: a loop starts with an extra call.
-        mistake = next(iter([*ended_by, *self.mistakes]), None)
-        if mistake is None:
+        slip = next(iter([*ended_by, *self._slips]), None)
+        if slip is None:
             return Verdict(self._id, TASKS, True, True, None)
-        return Verdict(self._id, TASKS, False, False, mistake.kind, detail=mistake.detail)
+        first = None if slip.kind == "wrong state" else self._slips[0]  # No one reply is to blame for that.
+        return Verdict(self._id, TASKS, False, False, slip.kind, detail=slip.detail, slip=first)
 
     def close(self) -> None:
         if self._session:
@@ -103,6 +103,8 @@ class Conversation:
 
     def _reference_step(self) -> Turn | None:
         """The reference's next step, less the calls that the model has made by now."""
+        if self._matcher.results_differ:  # Its arguments and its words may then be untrue here.
+            return None
         required = self._required()
         if not required:
             return self._turn.answer
@@ -111,12 +113,12 @@ class Conversation:
         return whole if calls == whole.calls else Turn("assistant", calls=calls)
 
     def _note(self, kind: str, detail: str) -> None:
-        self.mistakes.append(Mistake(kind, detail, self._step, self._instead))
+        self._slips.append(Slip(kind, detail, self._place, self._instead))
 
     def _next_user_turn(self, results: tuple[Turn, ...]) -> tuple[Turn, ...] | None:
-        if not self._waiting or (self.mistakes and not self._checks_state):
+        if not self._waiting or (self._slips and not self._checks_state):
             return None
-        return results + self.start()
+        return results + self._begin_user_turn()
 
     def _judge_answer(self, reply: Reply) -> None:
         if required := self._required():
@@ -154,7 +156,7 @@ class Conversation:
             return self._session.call(call)
         match = match or self._matcher.find(call, self._recorded)
         if match is None:
-            return error_result(f"{call.name} has no result for these arguments")
+            return error_result(f"{call.name} {NOT_RECORDED}")
         return Result(match.result.content, match.result.failed) if match.result else Result("ok")
 
     def _note_extra(self, call: Call) -> None:
@@ -165,16 +167,16 @@ class Conversation:
         given, right = self._matcher.differing(call, meant)
         self._note(argument_error(given, right), f"{call.name} got {given} where the reference has {right}")
 
-    def _judge_state(self) -> list[Mistake]:
+    def _judge_state(self) -> list[Slip]:
         assert self._session is not None
         try:
             is_right = self._session.check(self._trace.to_json())
         except ToolsBroke as broke:
             self._note("tool failure", str(broke))
-            return self.mistakes[-1:]
+            return self._slips[-1:]
         if is_right:
-            self.mistakes.clear()
-        elif is_right is not None and not self.mistakes:
+            self._slips.clear()
+        elif is_right is not None and not self._slips:
             self._note("wrong state", "the tools' own check fails")
         return []
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tooltune.files import append_journal, read_journal, write_jsonl
@@ -9,8 +10,8 @@ from tooltune.messages import request_tools
 from tooltune.rollouts.environments import Task
 from tooltune.rollouts.loop import Attempt, Ending, Episode
 from tooltune.scoring import predictions
-from tooltune.scoring.items import Verdict
-from tooltune.trace import Call, Json, Trace, Turn
+from tooltune.scoring.items import Slip, Verdict
+from tooltune.trace import Call, Json, Trace, Turn, to_messages
 
 
 class Journal(ABC):
@@ -57,12 +58,19 @@ class EpisodeJournal(Journal):
     """A line is the conversation as a trace, with its verdict. That is saved, since judging anew would run tools."""
 
     def to_row(self, episode: Episode) -> Json:
-        facts = {"attempt": episode.attempt, "ending": episode.ending, "verdict": episode.verdict.to_json()}
+        facts: Json = {"attempt": episode.attempt, "ending": episode.ending, "verdict": episode.verdict.to_json()}
+        if slip := episode.verdict.slip:
+            instead = to_messages([slip.instead])[0] if slip.instead else None
+            facts["slip"] = {"kind": slip.kind, "detail": slip.detail, "turn": slip.turn, "instead": instead}
         return episode.trace.to_json() | facts
 
     def from_row(self, task: Task, row: Json) -> Episode:
         trace = Trace(row["id"], request_tools(row["tools"]), tuple(map(_turn, row["messages"])))
-        return Episode(trace, row["attempt"], (), Ending(row["ending"]), Verdict.from_json(row["verdict"]))
+        verdict = Verdict.from_json(row["verdict"])
+        if slip := row.get("slip"):
+            instead = slip["instead"] and _turn(slip["instead"])
+            verdict = replace(verdict, slip=Slip(slip["kind"], slip["detail"], slip["turn"], instead))
+        return Episode(trace, row["attempt"], (), Ending(row["ending"]), verdict)
 
 
 def _turn(message: Json) -> Turn:

@@ -41,7 +41,8 @@ class ResumableRollout:
                 episodes[episode.key] = episode
 
         in_order = [episodes[key] for key in wanted]
-        ranks.once(lambda: journal.rewrite(in_order))
+        spare = [episode for episode in episodes.values() if episode.attempt >= self.attempts]  # From a larger run.
+        ranks.once(lambda: journal.rewrite(in_order + spare))
         return in_order
 
     def _play(

@@ -28,6 +28,8 @@ _GROUPS = {
     "python": PYTHON,
     "multi_turn": multi_turn.CATEGORIES,
 }
+# Of every category and group.
+NAMES = [*_GROUPS, *NON_LIVE, *LIVE, *multi_turn.CATEGORIES]
 _V2_NAMES = {"simple": "simple_python", "java": "simple_java", "javascript": "simple_javascript"}
 _NOT_SCORED = {
     r"rest|exec.*": "it runs calls against live services with four API keys, and BFCL retired it in April 2025",

@@ -58,6 +58,16 @@ class Item:
 
 
 @dataclass(frozen=True)
+class Slip:
+    """Where an episode goes wrong. `turn` is the reply's place, and `instead` a right one there, if one is known."""
+
+    kind: str
+    detail: str
+    turn: int
+    instead: Turn | None
+
+
+@dataclass(frozen=True)
 class Verdict:
     """`valid` is the official verdict. `error` is set whenever `strict` is false."""
 
@@ -69,6 +79,8 @@ class Verdict:
     measures: dict[str, float] = field(default_factory=dict)
     # What went wrong, in words, where the kind of error does not say it all.
     detail: str = ""
+    # The first one, in an episode of several steps.
+    slip: Slip | None = None
 
     def to_json(self) -> Json:
         row: Json = {

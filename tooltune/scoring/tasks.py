@@ -71,6 +71,11 @@ class Matcher:
         self._free = set(trace.free_arguments)
         self._stand_ins: dict[str, set[str]] = defaultdict(set)
 
+    @property
+    def results_differ(self) -> bool:
+        """Whether any real result so far has had other values than the recorded one."""
+        return bool(self._stand_ins)
+
     def find(self, call: Call, among: Sequence[Recorded]) -> Recorded | None:
         return next((each for each in among if self._same_call(call, each.call)), None)
 

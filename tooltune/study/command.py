@@ -61,7 +61,7 @@ def _check_arms(arms: list[plan.Arm]) -> None:
     for arm in arms:
         if arm.trained:
             resolve(arm.config.data.path)
-            options.sft_config(arm.config.trainer, arm.config.model, arm.config.sharing, arm.config.seed)
+            options.trainer_config(arm.config)
             options.lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
             suite = Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools)

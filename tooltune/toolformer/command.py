@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 def toolformer(config: ToolformerRun) -> Run | None:
     """The finished run, or None after a dry run."""
     ranks = launch.current()
+    if config.model.adapter or config.method != "sft" or config.data.replay:
+        raise UsageError("model.adapter, method and data.replay belong to train. Leave them out.")
     options = config.toolformer
     found, ledger = ranks.each(lambda: texts.read_texts(options.text or texts.SAMPLE, options.limit))
     tools = ranks.each(lambda: load_tools(options))

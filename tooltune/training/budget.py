@@ -38,6 +38,12 @@ def first_packer(share: bool, device: torch.device, rope_switch: int | None = No
     return PaddedPacker(_BUSY_TOKENS[device.type], _PASS_TOKENS[device.type], rope_switch)
 
 
+def room_for_pairs(room: Room, longest: int, device: torch.device) -> Room:
+    """No more than the two rows that stock DPO holds for one pair, unless the device would idle."""
+    most = max(2 * longest, _BUSY_TOKENS[device.type])
+    return replace(room, plain=min(room.plain, most), checkpointed=min(room.checkpointed, most))
+
+
 def choose(updates: Updates, room: Room, tokens: int | None, checkpointing: bool | None) -> Budget:
     """`updates` holds `first_packer`. `tokens` and `checkpointing` are the user's, or None to have them chosen."""
     packer = updates.packer

@@ -4,7 +4,8 @@ import hashlib
 import logging
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import IO
 
 from tooltune import ranks as launch
@@ -31,17 +32,24 @@ from tooltune.training.job import Job, Setup, check_setup, release_memory, runni
 from tooltune.training.replay import examples_wanted
 from tooltune.training.retention import Guard, warn_if_set_to_forget
 from tooltune.training.scoring import RunScorer
+from tooltune.training.start import as_the_adapter_has_it
 
 log = logging.getLogger(__name__)
 
+_DPO_LEARNING_RATE = 5e-5
 
-def train(config: Config, sources: list[Source], target_is_default: bool = False) -> Run | None:
-    """The finished run, or None after a dry run. A user who named no target is told if a better one fits."""
+
+def train(config: Config, sources: list[Source], chosen: Collection[str] | None = None) -> Run | None:
+    """The finished run, or None after a dry run. `chosen` are the keys that the user set, if that is known."""
     ranks = launch.current()
+    if config.method == "dpo" and "trainer.learning_rate" not in (chosen or ()):
+        config = _with_rate_for_dpo(config)
+    config = ranks.each(lambda: as_the_adapter_has_it(config, chosen or ()))
     # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
     with Claim() as claim, tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
         setup = check_setup(config, ranks, claim)
-        if target_is_default and ranks.main:
+        target_is_default = chosen is not None and not {"target", "target.name"} & set(chosen)
+        if target_is_default and not setup.start.card and ranks.main:
             suggest_native(setup.tokenizer)
         sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
@@ -70,9 +78,17 @@ def train(config: Config, sources: list[Source], target_is_default: bool = False
     return run
 
 
+def _with_rate_for_dpo(config: Config) -> Config:
+    """The default rate is SFT's, at which preference tuning soon ruins a model."""
+    if config.trainer["learning_rate"] != Config().trainer["learning_rate"]:
+        return config
+    return replace(config, trainer=config.trainer | {"learning_rate": _DPO_LEARNING_RATE})
+
+
 def _encoding(setup: Setup) -> Encoding:
     context = context_length(load_config(setup.model))
-    return Encoding(setup.fmt, setup.tokenizer, max_length=min(setup.args.max_length or context, context))
+    max_length = min(setup.args.max_length or context, context)
+    return Encoding(setup.fmt, setup.tokenizer, max_length, setup.method == "dpo", setup.start.edition == 1)
 
 
 def _encode_replay(traces: list[Trace], job: Job) -> list[Encoded]:
@@ -119,7 +135,8 @@ def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, 
     return RunRecord(
         model=setup.starting_model,
         target=setup.target.name,
-        template_edition=setup.fmt.frame.edition,
+        method=setup.method,
+        template_edition=setup.start.edition,
         inputs=tuple(inputs),
         traces_per_step=traces_per_step,
         token_hash=_token_hash(data.dataset),

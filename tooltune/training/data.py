@@ -1,7 +1,10 @@
 """From the user's files to token sequences, with the data report."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
+
+import numpy as np
 
 from tooltune.config import DataConfig
 from tooltune.data_prep.audit import StepCounts, data_report
@@ -14,7 +17,7 @@ from tooltune.messages.faults import Dropped
 from tooltune.scoring import bfcl
 from tooltune.similarity import words
 from tooltune.trace import Json, Trace
-from tooltune.training.examples import Encoded, Step, group_of, join_steps
+from tooltune.training.examples import Encoded, Pair, Step, group_of, join_steps
 from tooltune.training.tokenising import tokenise
 
 if TYPE_CHECKING:
@@ -31,6 +34,9 @@ class Encoding:
     fmt: Format
     tokenizer: "PreTrainedTokenizerBase"
     max_length: int
+    as_pairs: bool = False
+    # For resuming a run of the first release, which filtered otherwise.
+    first_edition: bool = False
 
 
 @dataclass
@@ -72,22 +78,49 @@ def encode_sources(
 ) -> Prepared:
     ledger = Ledger(rejects, options.strict)
     avoid = bfcl.queries(bfcl_dir) if options.decontaminate else []
-    train, held = prepare(sources, options, ledger, seed, avoid, first_edition=encoding.fmt.frame.edition == 1)
+    train, held = prepare(sources, options, ledger, seed, avoid, encoding.first_edition)
     drafts = list(train)
-    tokenised = tokenise([draft.trace for draft in drafts], encoding.fmt, encoding.tokenizer)
     dataset = []
     kept = []
-    for draft, steps in zip(drafts, tokenised, strict=True):
-        _refuse_unfit_steps(draft, steps, encoding.max_length, ledger)
-        if draft.trace.targets:
-            dataset.append(join_steps([steps[turn] for turn in draft.trace.targets], group_of(draft.trace)))
-            kept.append(ledger.keep(draft))
+    for draft, encoded in (_as_pairs if encoding.as_pairs else _as_traces)(drafts, encoding, ledger):
+        dataset.append(encoded)
+        kept.append(ledger.keep(draft))
     ledger.require_some()
     held_out = [ledger.keep(draft) for draft in held]
     counts = StepCounts(kept)
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
     return Prepared(dataset, held_out, report, {query_key(draft.trace) for draft in drafts}, _samples(kept))
+
+
+def _as_traces(drafts: list[Draft], encoding: Encoding, ledger: Ledger) -> Iterator[tuple[Draft, Encoded]]:
+    for draft in drafts:
+        draft.keep_only_chosen()
+    tokenised = tokenise([draft.trace for draft in drafts], encoding.fmt, encoding.tokenizer)
+    for draft, steps in zip(drafts, tokenised, strict=True):
+        _refuse_unfit_steps(draft, steps, encoding.max_length, ledger)
+        if draft.trace.targets:
+            yield draft, join_steps([steps[turn] for turn in draft.trace.targets], group_of(draft.trace))
+
+
+def _as_pairs(drafts: list[Draft], encoding: Encoding, ledger: Ledger) -> Iterator[tuple[Draft, Encoded]]:
+    for draft in drafts:
+        if not draft.trace.rejected:
+            ledger.refuse_all(draft, Dropped("not_a_pair"))
+    pairs = [draft for draft in drafts if draft.trace.rejected]
+    sides = [side for draft in pairs for side in (draft.trace, draft.trace.with_rejected())]
+    tokenised = list(tokenise(sides, encoding.fmt, encoding.tokenizer))
+    for draft, *both in zip(pairs, tokenised[::2], tokenised[1::2], strict=True):
+        for steps in both:
+            if draft.trace.targets:
+                _refuse_unfit_steps(draft, steps, encoding.max_length, ledger)
+        if not draft.trace.targets:
+            continue
+        chosen, rejected = (join_steps(list(steps.values())).sequences[0] for steps in both)
+        if np.array_equal(chosen.ids, rejected.ids):
+            ledger.refuse_all(draft, Dropped("same_sides", f"target={encoding.fmt.name} writes both alike"))
+            continue
+        yield draft, Encoded([Pair.of(chosen, rejected)], group_of(draft.trace), len(chosen.ids) + len(rejected.ids))
 
 
 def encode_traces(traces: list[Trace], encoding: Encoding) -> list[Encoded]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tooltune.reporting import tables
 from tooltune.training import budget, lora
 from tooltune.training.batches import Updates
-from tooltune.training.examples import Encoded
+from tooltune.training.examples import Encoded, rows_of
 from tooltune.training.job import Setup
 from tooltune.training.memory import Room
 from tooltune.training.preview import labelled_text
@@ -26,7 +26,8 @@ def show_dry_run(setup: Setup, dataset: Sequence[Encoded], traces_per_update: in
     updates = replace(updates, packer=budget.choose(updates, _AMPLE, setup.sharing.token_budget, False).packer)
     total = args.max_steps if args.max_steps > 0 else math.ceil(len(updates) * args.num_train_epochs)
     computed = sum(updates.passes(update).computed_tokens for update in updates.order())
-    tables.console().print(labelled_text(dataset[0].sequences[0], setup.tokenizer), soft_wrap=True)
+    for tokens in rows_of(dataset[0].sequences[:1]):
+        tables.console().print(labelled_text(tokens, setup.tokenizer), soft_wrap=True)
     print(
         f"\n{total} steps of {traces_per_update} traces on {device.type}; "
         f"{computed:,} tokens computed in an epoch, if memory allows."

@@ -31,6 +31,28 @@ class Tokens:
         return self.ids[1:][self.predicts]
 
 
+@dataclass(frozen=True, eq=False)
+class Pair(Tokens):
+    """Two replies to one prompt, which must be in the same pass.
+
+    To a packer it is one sequence, of the size that it has in a tree: the chosen side, and then the rejected reply.
+    """
+
+    chosen: Tokens
+    rejected: Tokens
+
+    @classmethod
+    def of(cls, chosen: Tokens, rejected: Tokens) -> "Pair":
+        reply = rejected.labels
+        labelled = np.concatenate([chosen.labelled, np.zeros(len(reply), bool)])
+        return cls(np.concatenate([chosen.ids, reply]), labelled, chosen, rejected)
+
+
+def rows_of(sequences: Sequence[Tokens]) -> list[Tokens]:
+    """What the model is given: both sides of each pair, and any other sequence as it is."""
+    return [row for each in sequences for row in ((each.chosen, each.rejected) if isinstance(each, Pair) else (each,))]
+
+
 @dataclass(frozen=True)
 class Encoded:
     """One trace. It is one sequence, unless the template rewrites earlier turns."""

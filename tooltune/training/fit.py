@@ -10,6 +10,7 @@ from tooltune.training.examples import Encoded
 from tooltune.training.hook import EpochHook
 from tooltune.training.job import Job
 from tooltune.training.lora import lora_model
+from tooltune.training.preference import PairTrainer
 from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer, checkpoints
 
@@ -28,7 +29,8 @@ def fit(job: Job, dataset: Sequence[Encoded], scorer: RunScorer | None, card_fac
     model = job.ranks.each(lambda: lora_model(setup, newest))
     setup.args.output_dir = str(folder)
     checkpointing = options.checkpointing_choice(setup.trainer)
-    trainer = TreeTrainer(model, setup.args, setup.tokenizer, dataset, setup.sharing, job.ranks, checkpointing)
+    kind = PairTrainer if setup.method == "dpo" else TreeTrainer
+    trainer = kind(model, setup.args, setup.tokenizer, dataset, setup.sharing, job.ranks, checkpointing)
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
     trainer.add_callback(EpochHook(job, trainer, loaded, scorer, card_facts or {}))
     try:

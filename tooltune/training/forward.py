@@ -14,7 +14,7 @@ from tooltune.generation.cuda import without_cudnn_attention
 from tooltune.training.attention.interface import TreeAttention, tree_attention_in
 from tooltune.training.attention.layer import Layer
 from tooltune.training.examples import Tokens
-from tooltune.training.tree import build
+from tooltune.training.tree import build, in_tree_order
 
 # Logits held at once, in values.
 _CHUNK_VALUES = {"cpu": 2**24, "cuda": 2**28}
@@ -49,6 +49,13 @@ class PassLoss:
         )
         self.layers_seen |= attention.layers
         return losses
+
+    def by_sequence(self, sequences: Sequence[Tokens], wrapped: torch.nn.Module | None = None) -> torch.Tensor:
+        """The sum of each sequence's losses, in the order in which they are given."""
+        laid_out = [placed.tokens for placed in in_tree_order(sequences)] if self.attention else sequences
+        parts = self(laid_out, wrapped).split([len(tokens.labels) for tokens in laid_out])
+        sums = {tokens: part.sum() for tokens, part in zip(laid_out, parts, strict=True)}
+        return torch.stack([sums[tokens] for tokens in sequences])
 
     def _tensor(self, values: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(values).to(self.device, torch.long)

@@ -17,14 +17,14 @@ from tooltune.records import BestEpoch, LossPoint, ScoringFailure
 from tooltune.trace import Json
 from tooltune.training.job import Job
 from tooltune.training.scoring import RunScorer
-from tooltune.training.trainer import TreeTrainer
+from tooltune.training.trainer import TreeTraining
 
 log = logging.getLogger(__name__)
 
 
 class EpochHook(TrainerCallback):
     def __init__(
-        self, job: Job, trainer: TreeTrainer, loaded: LoadedModel, scorer: RunScorer | None, card_facts: Json
+        self, job: Job, trainer: TreeTraining, loaded: LoadedModel, scorer: RunScorer | None, card_facts: Json
     ) -> None:
         self._job = job
         self._ranks = job.ranks
@@ -135,4 +135,8 @@ class EpochHook(TrainerCallback):
         setup.tokenizer.chat_template = setup.fmt.chat_template
         setup.tokenizer.save_pretrained(folder)
         facts = {"stops": self._loaded.stops, "epoch": epoch, "step": update, **self._card_facts}
+        if setup.method != "sft":
+            facts["method"] = setup.method
+        if setup.lineage:
+            facts["lineage"] = setup.lineage
         adapters.write_card(folder, pinned(setup.model), setup.target, setup.fmt, **facts)

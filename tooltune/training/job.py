@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
-from trl import SFTConfig
+from trl import DPOConfig, SFTConfig
 
 from tooltune.config import Config, ModelConfig, SharingConfig, TargetConfig
 from tooltune.errors import RunError, Stopped, UsageError, is_disk_full
@@ -23,21 +23,33 @@ from tooltune.records import StartingModel
 from tooltune.reporting import html
 from tooltune.reporting.tracker import Tracker, tracking
 from tooltune.runs import Claim, Run
+from tooltune.trace import Json
 from tooltune.training import options, resume
+from tooltune.training.start import find_start, lineage
 
 
 @dataclass(frozen=True)
 class Setup:
     """What is to be trained, and how. No weights are loaded yet."""
 
-    model: ModelConfig
-    target: TargetConfig
+    start: ModelSpec
+    # With `model.adapter`, the adapters that came before, for the card.
+    lineage: list[Json]
+    method: str
     lora: dict[str, Any]
     trainer: Mapping[str, Any]
     sharing: SharingConfig
-    args: SFTConfig
+    args: SFTConfig | DPOConfig
     tokenizer: PreTrainedTokenizerBase
     fmt: Format
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.start.model
+
+    @property
+    def target(self) -> TargetConfig:
+        return replace(self.start.target, name=self.fmt.name)  # `auto` is settled by now.
 
     @property
     def device(self) -> torch.device:
@@ -45,12 +57,15 @@ class Setup:
 
     @property
     def starting_model(self) -> StartingModel:
-        return StartingModel(name=self.model.name, revision=pinned(self.model).revision)
+        model = StartingModel(name=self.model.name, revision=pinned(self.model).revision)
+        if self.lineage:
+            model.adapter = self.lineage[-1]["sha256"]
+        return model
 
     def spec(self, adapter: Path | None = None) -> ModelSpec:
-        """The base model, or an adapter of this job on it, to load afresh from disk."""
+        """The starting model, or an adapter of this job, to load afresh from disk."""
         if adapter is None:
-            return ModelSpec(self.model, self.target, edition=self.fmt.frame.edition)
+            return replace(self.start, target=self.target)
         return replace(adapters.find(str(adapter), self.model, self.target, any_kind=True), model=self.model)
 
 
@@ -67,14 +82,16 @@ class Job:
 def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
     """Refuses all that can be refused before data or weights are read."""
     ranks.once(lambda: resume.check_folder(config, claim))
-    args = ranks.each(lambda: options.sft_config(config.trainer, config.model, config.sharing, config.seed))
-    options.lora_config(config.lora, config.model)
     if config.eval.endpoint.url:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
-    spec = ModelSpec(config.model, config.target, edition=ranks.once(lambda: adapters.edition_in(config.resume)))
-    tokenizer, fmt = ranks.each(lambda: load_format(spec))
-    target = replace(config.target, name=fmt.name)  # `auto` is settled by now.
-    return Setup(config.model, target, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
+    edition = ranks.once(lambda: adapters.edition_in(config.resume))
+    start = ranks.each(lambda: find_start(config, edition))
+    args = ranks.each(lambda: options.trainer_config(config))
+    options.lora_config(config.lora, start.model)
+    tokenizer, fmt = ranks.each(lambda: load_format(start))
+    source = config.model.adapter
+    earlier = ranks.once(lambda: lineage(source, start)) if source else []
+    return Setup(start, earlier, config.method, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
 
 
 @contextmanager

@@ -29,6 +29,10 @@ def lora_model(setup: Setup, checkpoint: Path | None) -> PeftModel:
         log.info("Training on the first of %d GPUs. To use them all, start with `accelerate launch`.", count)
     model = models.load_base(setup.model, setup.tokenizer, setup.device, to_shard=shards_weights())
     base = pinned(setup.model)
+    if setup.start.adapter:
+        model = models.with_adapter(model, setup.start.adapter, trainable=True)
+        model.active_peft_config.base_model_name_or_path = base.name
+        return model
     lora = options.lora_config(setup.lora, base)
     lora.trainable_token_indices = lora.trainable_token_indices or _token_rows(model, setup.tokenizer, setup.fmt)
     if checkpoint:  # It fits only the modules that its run began with.

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from peft import LoraConfig
-from trl import SFTConfig
+from transformers import TrainingArguments
+from trl import DPOConfig, SFTConfig
 
-from tooltune.config import ModelConfig, SharingConfig
+from tooltune.config import Config, ModelConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
 from tooltune.generation.cuda import shards_weights
 from tooltune.generation.models import pick_device, pick_dtype
+from tooltune.training.preference_losses import LOSSES, SFT
 
 _REFUSED = {
     "tooltune builds its own batches and labels; see the sharing.* keys": (
@@ -20,8 +22,8 @@ _REFUSED = {
         "dataset_kwargs dataset_text_field dataset_num_proc shuffle_dataset pad_to_multiple_of remove_unused_columns "
         "train_sampling_strategy auto_find_batch_size dataloader_drop_last ignore_data_skip use_cache"
     ),
-    "the loss is the mean cross entropy of a step's labelled tokens": (
-        "loss_type label_smoothing_factor average_tokens_across_devices router_aux_loss_coef use_liger_kernel"
+    "tooltune computes the loss itself": (
+        "label_smoothing_factor average_tokens_across_devices router_aux_loss_coef use_liger_kernel"
     ),
     "the format sets the template and the end token; see target": "chat_template_path eos_token pad_token",
     "tooltune scores each epoch and keeps the best; see the eval.* keys": (
@@ -35,9 +37,20 @@ _REFUSED = {
     "checkpoints must be whole to resume from": "save_only_model save_on_each_node enable_jit_checkpoint",
     "tooltune runs on one device, DDP or FSDP2": "deepspeed parallelism_config torch_compile",
 }
+_REFUSED_BY_METHOD = {
+    "sft": {"the loss is the mean cross entropy of a step's labelled tokens": "loss_type"},
+    "dpo": {
+        "the reference is the starting model, and is always computed once": (
+            "precompute_ref_batch_size sync_ref_model ref_model_mixup_alpha ref_model_sync_steps"
+        ),
+        "tooltune does not implement it": (
+            "ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau"
+        ),
+    },
+}
 
 
-class _OneDeviceConfig(SFTConfig):
+class _OneDevice(TrainingArguments):
     """A process that sees several GPUs would otherwise be given DataParallel, which TRL refuses."""
 
     @property
@@ -45,7 +58,15 @@ class _OneDeviceConfig(SFTConfig):
         return min(super().n_gpu, 1)
 
 
-def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | LoraConfig]) -> None:
+class _OneDeviceConfig(SFTConfig, _OneDevice):
+    pass
+
+
+class _OneDeviceDpoConfig(DPOConfig, _OneDevice):
+    pass
+
+
+def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | DPOConfig | LoraConfig]) -> None:
     defaults = {field.name: field.default for field in dataclasses.fields(kind) if field.init}
     for key, value in given.items():
         if key not in defaults:
@@ -58,11 +79,11 @@ def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | 
             raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
 
 
-def _check_trainer(trainer: Mapping[str, Any]) -> None:
-    for why, names in _REFUSED.items():
+def _check_trainer(trainer: Mapping[str, Any], method: str) -> None:
+    for why, names in (_REFUSED | _REFUSED_BY_METHOD[method]).items():
         for name in trainer.keys() & names.split():
             raise UsageError(f"trainer.{name} cannot be set: {why}.")
-    _check_names("trainer", trainer, SFTConfig)
+    _check_names("trainer", trainer, DPOConfig if method == "dpo" else SFTConfig)
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
         if trainer[name] is not None and not (type(trainer[name]) is int and trainer[name] > 0):
             raise UsageError(f"trainer.{name}={trainer[name]} must be a whole number above 0.")
@@ -76,13 +97,24 @@ def device_for(trainer: Mapping[str, Any]) -> torch.device:
     return pick_device(bool(trainer.get("use_cpu")))
 
 
-def sft_config(trainer: Mapping[str, Any], model: ModelConfig, sharing: SharingConfig, seed: int) -> SFTConfig:
+def _check_losses(args: DPOConfig) -> None:
+    known = [*LOSSES, SFT]
+    for name in args.loss_type:
+        if name not in known:
+            raise UsageError(f"trainer.loss_type={name} is not implemented. Use one or more of: {', '.join(known)}.")
+    if args.beta <= 0 or not 0 <= args.label_smoothing < 0.5:
+        raise UsageError("trainer.beta must be above 0, and trainer.label_smoothing from 0 to less than 0.5.")
+
+
+def trainer_config(config: Config) -> SFTConfig | DPOConfig:
     """The trainer makes one call for each update, so accumulation is folded into the batch size."""
-    _check_trainer(trainer)
+    trainer = config.trainer
+    model = config.model
+    _check_trainer(trainer, config.method)
     if model.bits:
         require_extra("qlora", "bitsandbytes")
     device = device_for(trainer)
-    if sharing.attention == "flex" and device.type != "cuda":
+    if config.sharing.attention == "flex" and device.type != "cuda":
         raise UsageError("FlexAttention has no backward pass on a CPU. Pass sharing.attention=auto.")
     if shards_weights() and os.environ.get("FSDP_VERSION") == "1":
         raise UsageError("tooltune shards with FSDP2. Set fsdp_version: 2 in accelerate's config.")
@@ -99,11 +131,16 @@ def sft_config(trainer: Mapping[str, Any], model: ModelConfig, sharing: SharingC
         "ddp_find_unused_parameters": False,
         "ddp_broadcast_buffers": False,
     }
-    fixed = {"seed": seed, "dataset_kwargs": {"skip_prepare_dataset": True}, "remove_unused_columns": False}
+    options = defaults | options | {"seed": config.seed, "remove_unused_columns": False}
     try:
-        return _OneDeviceConfig(**defaults | options | fixed)
+        if config.method == "sft":
+            return _OneDeviceConfig(**options, dataset_kwargs={"skip_prepare_dataset": True})
+        # tooltune computes the reference beforehand whatever this says, and TRL must not do it too.
+        args = _OneDeviceDpoConfig(**options | {"precompute_ref_log_probs": False})
     except (ValueError, TypeError) as error:
         raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
+    _check_losses(args)
+    return args
 
 
 def checkpointing_choice(trainer: Mapping[str, Any]) -> bool | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tooltune.training.examples import Tokens
+from tooltune.training.examples import Tokens, rows_of
 from tooltune.training.tree import distinct_tokens, in_tree_order
 
 # The sequences of one forward and backward pass.
@@ -37,7 +37,7 @@ class TreePacker:
         return passes + [[] for _ in range(ranks - len(passes))]
 
     def computed_tokens(self, one: Pass) -> int:
-        return distinct_tokens(one)
+        return distinct_tokens(rows_of(one))
 
 
 def _cut(placed: Sequence[tuple[Tokens, int]], budget: int, ancestor_cost: float = 0.0) -> list[Pass]:
@@ -72,7 +72,8 @@ class PaddedPacker:
         return [self._cut(share) for share in shares]
 
     def computed_tokens(self, one: Pass) -> int:
-        return len(one) * max(len(tokens.inputs) for tokens in one)
+        rows = rows_of(one)
+        return len(rows) * max(len(tokens.inputs) for tokens in rows)
 
     def _cut(self, longest_first: list[Tokens]) -> list[Pass]:
         passes: list[Pass] = []
@@ -84,7 +85,7 @@ class PaddedPacker:
         return passes
 
     def _fits(self, one: Pass) -> bool:
-        lengths = [len(tokens.inputs) for tokens in one]
+        lengths = [len(tokens.inputs) for tokens in rows_of(one)]
         if self.apart_at and min(lengths) <= self.apart_at < max(lengths):
             return False
         size = self.computed_tokens(one)

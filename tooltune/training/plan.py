@@ -4,15 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from transformers import PreTrainedModel
-from trl import SFTConfig
+from transformers import PreTrainedModel, TrainingArguments
 
 from tooltune.config import SharingConfig
 from tooltune.generation.cuda import shards_weights
 from tooltune.ranks import Ranks
 from tooltune.training import budget, check, memory
 from tooltune.training.batches import Updates
-from tooltune.training.examples import Encoded
+from tooltune.training.examples import Encoded, Pair
 from tooltune.training.forward import PassLoss
 
 log = logging.getLogger(__name__)
@@ -28,7 +27,7 @@ class Plan:
 
 def make_plan(
     model: PreTrainedModel,
-    args: SFTConfig,
+    args: TrainingArguments,
     dataset: Sequence[Encoded],
     sharing: SharingConfig,
     ranks: Ranks,
@@ -46,6 +45,8 @@ def make_plan(
     shards = ranks.size if shards_weights() else 1
     rooms = ranks.gather(ranks.each(lambda: memory.estimate_room(loss, longest, shards)))
     room = min(rooms, key=lambda room: room.plain)
+    if isinstance(sample, Pair):
+        room = budget.room_for_pairs(room, longest, args.device)
     packer = budget.first_packer(loss.attention is not None, args.device, check.rope_switch(model.config))
     traces = args.per_device_train_batch_size * ranks.size
     updates = Updates(dataset, traces, args.seed, packer, ranks.size, sharing.group)

@@ -8,12 +8,12 @@ import numpy as np
 from rich.text import Text
 
 from tooltune.trace import Json
-from tooltune.training.examples import Encoded, Tokens
+from tooltune.training.examples import Encoded, Tokens, rows_of
 from tooltune.training.tree import distinct_tokens
 
 
 def token_figures(dataset: Sequence[Encoded]) -> Json:
-    sequences = [tokens for trace in dataset for tokens in trace.sequences]
+    sequences = [tokens for trace in dataset for tokens in rows_of(trace.sequences)]
     lengths = [len(tokens.ids) for tokens in sequences]
     rows = sum(trace.row_tokens for trace in dataset)
     return {

@@ -37,7 +37,7 @@ _EASY_TOKENS = 64
 def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
     """For a starting model that can call tools."""
     tools = {tool.name for trace in samples for tool in trace.tools}
-    if not config.data.replay and len(tools) < _BROAD_DATA:
+    if config.method == "sft" and not config.data.replay and len(tools) < _BROAD_DATA:
         log.warning(
             "This run is set up to forget: the model already calls tools, and the data has only %d. It is likely to "
             "get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
@@ -152,8 +152,8 @@ def _name(side: str) -> str:
 
 
 def _starting_model(setup: Setup) -> ModelSpec:
-    """In its own form of call if it has one: what it can do there is what its user stands to lose."""
+    """A base model is asked in its own form of call, if it has one: that is what its user stands to lose."""
     spec = setup.spec()
-    if setup.target.name == "native" or not has_own_form(setup.tokenizer):
+    if spec.card or spec.adapter or setup.target.name == "native" or not has_own_form(setup.tokenizer):
         return spec
     return replace(spec, target=TargetConfig("native"))

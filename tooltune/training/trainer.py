@@ -1,7 +1,8 @@
-"""TRL's trainer, fed the passes of one update at a time."""
+"""TRL's trainers, fed the passes of one update at a time."""
 
 import shutil
 import time
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -11,7 +12,7 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback
+from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 from tooltune.config import SharingConfig
@@ -34,11 +35,13 @@ def checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
 
-class TreeTrainer(SFTTrainer):
+class TreeTraining(Trainer):
+    """What SFT and DPO have in common. It stands before one of TRL's trainers, in a subclass that gives the loss."""
+
     def __init__(
         self,
         model: PeftModel,
-        args: SFTConfig,
+        args: TrainingArguments,
         tokenizer: PreTrainedTokenizerBase,
         dataset: Sequence[Encoded],
         sharing: SharingConfig,
@@ -54,12 +57,25 @@ class TreeTrainer(SFTTrainer):
         args.activation_checkpointing = self.plan.budget.checkpointing
         args.ddp_find_unused_parameters = args.ddp_find_unused_parameters or self.plan.has_unused_weights
         places = Dataset.from_dict({"trace": range(len(dataset))})
-        super().__init__(model, args, data_collator=list, train_dataset=places, processing_class=tokenizer)
+        self._set_up(model, args, places, tokenizer)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
         products = torch.bfloat16 if args.bf16 else torch.float32
         can_fuse = model.dtype == products and not args.fp16 and not self.is_fsdp_enabled
         self._fused = kernels.plain_lora_layers(model) if can_fuse else []
+
+    @abstractmethod
+    def _set_up(
+        self, model: PeftModel, args: TrainingArguments, places: Dataset, tokenizer: PreTrainedTokenizerBase
+    ) -> None:
+        """Initialises TRL's trainer. `places` stands in for the data, which comes from `updates`."""
+
+    @abstractmethod
+    def _pass_loss(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
+        """This pass's part of the update's loss."""
+
+    def _before_update(self, model: torch.nn.Module) -> None:
+        """Is called with the model ready to run, inside DDP or FSDP."""
 
     def get_train_dataloader(self) -> Updates:
         return self.updates
@@ -82,15 +98,16 @@ class TreeTrainer(SFTTrainer):
             self.optimizer.train()
         if isinstance(head := self.plan.loss.model.get_output_embeddings(), FSDPModule):
             head.set_reshard_after_forward(False, recurse=False)  # Later chunks of labels need its weights.
-        # Dropout then depends only on the step, so a resumed run repeats it.
-        torch.manual_seed(hash((self.args.seed, self.state.global_step, self.ranks.rank)) % 2**32)
-        passes = self._weighted_passes(update)
+        passes = self._own_passes(update)
         total = torch.zeros((), device=self.args.device)
         with self.plan.loss.active(), kernels.fused_lora(self._fused):
-            for number, (sequences, weight) in enumerate(passes, 1):
+            self._before_update(model)
+            # Dropout then depends only on the step, so a resumed run repeats it.
+            torch.manual_seed(hash((self.args.seed, self.state.global_step, self.ranks.rank)) % 2**32)
+            for number, one in enumerate(passes, 1):
                 synced = number == len(passes) or self.is_fsdp_enabled
                 with nullcontext() if synced else self.accelerator.no_sync(model):
-                    total += self._run_pass(model, sequences, weight)
+                    total += self._run_pass(model, one, update)
         if not all(self.ranks.gather(bool(total.isfinite()))):
             raise RunError(
                 f"The loss is not finite at step {self.state.global_step + 1}, so training stopped. "
@@ -100,19 +117,22 @@ class TreeTrainer(SFTTrainer):
         self.seconds += time.perf_counter() - started
         return total
 
-    def _weighted_passes(self, update: UpdatePasses) -> list[tuple[Pass, float]]:
-        """This rank's passes. One with too few still joins each collective, with passes that have no weight."""
-        weight = self.ranks.size / update.labels  # Ranks average their gradients.
-        passes = [(sequences, weight) for sequences in update.by_rank[self.ranks.rank]]
+    def _own_passes(self, update: UpdatePasses) -> list[Pass]:
+        """This rank's passes. One with too few still joins each collective, with empty ones."""
+        passes = update.by_rank[self.ranks.rank]
         collectives = max(map(len, update.by_rank)) if self.is_fsdp_enabled else 1
+        return passes + [[] for _ in range(collectives - len(passes))]
+
+    def _filler_loss(self, model: torch.nn.Module) -> torch.Tensor:
         sample = self.updates.dataset[0].sequences[0]
         filler = Tokens(sample.ids[-2:], sample.labelled[-2:] | True)
-        return passes + [([filler], 0.0)] * (collectives - len(passes))
+        return self.plan.loss([filler], model).sum() * 0.0
 
-    def _run_pass(self, model: torch.nn.Module, sequences: Pass, weight: float) -> torch.Tensor:
+    def _run_pass(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
         with self.maybe_activation_offload_context:
             with self.compute_loss_context_manager():
-                loss = self.plan.loss(sequences, model).sum() * weight
+                loss = self._pass_loss(model, one, update) if one else self._filler_loss(model)
+            loss = loss * self.ranks.size  # Ranks average their gradients.
             self.accelerator.backward(loss)
         return loss.detach()
 
@@ -126,13 +146,17 @@ class TreeTrainer(SFTTrainer):
         }
 
     def throughput(self) -> dict[str, float]:
-        """Effective tokens are those of one row for each step. Times cover the forward and backward passes."""
+        """Effective tokens are those of one row for each step. Times cover the forward and backward passes.
+
+        `computed_tokens` also counts the reference's pass in DPO.
+        """
         if not self.seconds:
             return {}
         return {
             "sharing_factor": round(self.spent["row_tokens"] / self.spent["computed_tokens"], 3),
             "effective_tokens_per_second": round(self.spent["row_tokens"] / self.seconds, 1),
             "computed_tokens_per_second": round(self.spent["computed_tokens"] / self.seconds, 1),
+            "computed_tokens": self.spent["computed_tokens"] + self.spent["reference_tokens"],
             "training_seconds": round(self.seconds, 1),
         }
 
@@ -167,3 +191,11 @@ class TreeTrainer(SFTTrainer):
 
     def save_checkpoint(self) -> None:
         self._save_checkpoint(self.model_wrapped, None)
+
+
+class TreeTrainer(TreeTraining, SFTTrainer):
+    def _set_up(self, model: PeftModel, args: SFTConfig, places: Dataset, tokenizer: PreTrainedTokenizerBase) -> None:
+        SFTTrainer.__init__(self, model, args, data_collator=list, train_dataset=places, processing_class=tokenizer)
+
+    def _pass_loss(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
+        return self.plan.loss(one, model).sum() / update.labels

@@ -1,0 +1,26 @@
+"""`sample`."""
+
+import argparse
+
+from tooltune.errors import UsageError
+from tooltune.generation.request import Sampling
+from tooltune.teaching import sample as sampling
+
+
+def sample(arguments: argparse.Namespace) -> None:
+    if not arguments.temperature >= 0 or (arguments.temperature == 0 and arguments.attempts > 1):
+        raise UsageError("--temperature must be above 0, or all attempts would be the same.")
+    job = sampling.SampleJob(
+        run=arguments.run,
+        tasks=arguments.tasks,
+        output=arguments.output,
+        pairs=arguments.pairs,
+        tools=arguments.tools,
+        tool_timeout=arguments.tool_timeout,
+        attempts=arguments.attempts,
+        sampling=Sampling(arguments.max_new_tokens, arguments.temperature, seed=arguments.seed),
+        batch_size=arguments.batch_size,
+        trust_remote_code=arguments.trust_remote_code,
+        bfcl_dir=arguments.bfcl_dir,
+    )
+    sampling.sample(job)

@@ -1,0 +1,1 @@
+"""Makes training data from a model's own attempts."""
