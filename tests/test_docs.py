@@ -19,9 +19,11 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
     small = {
         "inspect": ["--model", model],
         "train": [f"model.name={model}", "trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4"],
+        "sample": ["--attempts", "1", "--max-new-tokens", "4"],
         "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
     }
-    pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/shipping.md", "README.md"]
+    pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/tasks.md", "docs/mistakes.md"]
+    pages += ["docs/shipping.md", "README.md"]
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     for _, command, *words in (shlex.split(line, comments=True) for line in lines):
         assert cli(command, *words, *small.get(command, [])).out

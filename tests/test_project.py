@@ -24,6 +24,7 @@ COMMANDS = [
     "convert",
     "inspect",
     "synth",
+    "sample",
     "score",
     "report",
     "export",

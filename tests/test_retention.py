@@ -42,7 +42,7 @@ class Able:
 def able(monkeypatch, tmp_path):
     model = Able()
     monkeypatch.setattr(LocalPolicy, "replies", lambda policy, requests: model.replies(policy, requests))
-    monkeypatch.setattr("tooltune.training.retention.cache_dir", lambda: tmp_path / "cache")
+    monkeypatch.setattr("tooltune.evaluation.reply_cache.cache_dir", lambda: tmp_path / "cache")
     return model
 
 
@@ -76,7 +76,7 @@ def test_replay_adds_only_right_replies_and_a_resume_or_a_second_run_asks_for_li
     able.asked.clear()
     cli("train", "resume=run")
     assert not able.asked
-    cli(*short, "output_dir=again")
+    cli(*short, "seed=1", "output_dir=again")
     assert able.asked.count("Good morning!") == 1
 
 
@@ -87,9 +87,13 @@ def test_a_model_that_cannot_call_tools_gets_no_check_and_no_replay(cli, short):
     assert metrics["retention"] == {"could_call_tools": False} and not Path("run/eval/retention-base").exists()
 
 
-def test_the_check_can_be_turned_off(cli, short, able):
-    cli(*short, "eval.retention=false", "output_dir=run")
-    assert "Good morning!" not in able.asked and "retention" not in tiny.metrics("run")
+@pytest.mark.parametrize(
+    "settings, checked",
+    [("eval.retention=false", False), ("eval=none", False), ("eval=none eval.retention=true", True)],
+)
+def test_the_check_follows_eval_unless_it_is_set(cli, short, able, settings, checked):
+    cli(*short, *settings.split(), "output_dir=run")
+    assert ("Good morning!" in able.asked) == ("retention" in tiny.metrics("run")) == checked
 
 
 def test_no_rehearsal_is_a_probe_or_a_query_of_bfcl():

@@ -66,6 +66,11 @@ def test_new_read_only_calls_without_end_are_a_loop():
     assert episode.verdict.error == "loop" and len(episode.replies) == 9
 
 
+def test_an_attempt_that_a_limit_ends_halfway_does_not_pass():
+    (episode,) = rollout(Scripted(ORDER), own_tasks([BUY], None).tasks, 1, max_steps=1)
+    assert episode.verdict.error == "cut off"
+
+
 def test_a_free_argument_may_have_any_value_but_must_be_given():
     free = replace(BUY, free_arguments=("order.item",))
     assert play(free, call("order", item="some tea"), PAY, DONE, STOCK, DONE).verdict.strict

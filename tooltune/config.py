@@ -141,7 +141,8 @@ class EvalConfig:
     tool_timeout: float = 30.0
     attempts: int = 1
     temperature: float = 0.7
-    retention: bool = True
+    # None follows `enabled`.
+    retention: bool | None = None
     guided: Any = "off"
     shots: int = 0
     shots_path: Any = None

@@ -43,6 +43,7 @@ class Conversation:
         # Where the model's next reply stands in the conversation, and what the reference does there.
         self._place = 0
         self._instead: Turn | None = None
+        self._is_over = False
 
     def start(self) -> tuple[Turn, ...]:
         given = self._begin_user_turn()
@@ -60,6 +61,7 @@ class Conversation:
         self._instead = self._reference_step()
         following = self._answer(reply)
         self._place += 1 + len(following or ())
+        self._is_over = following is None
         return following
 
     def _answer(self, reply: Reply) -> tuple[Turn, ...] | None:
@@ -84,6 +86,8 @@ class Conversation:
         return turns
 
     def verdict(self) -> Verdict:
+        if not self._is_over and not self._slips:  # The rollout's limit came first, with nothing wrong so far.
+            return Verdict(self._id, TASKS, False, False, "cut off", detail="it had steps left to take")
         ended_by = [slip for slip in self._slips if slip.kind in _ENDS_THE_ATTEMPT]
         if self._checks_state and not ended_by:
             ended_by = self._judge_state()

@@ -4,13 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
-from tooltune.config import Config, EndpointConfig, EvalConfig, TargetConfig
+from tooltune.config import Config, EvalConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
-from tooltune.evaluation.naming import evaluation_name, identify
-from tooltune.files import cache_dir, read_journal, write_jsonl
+from tooltune.evaluation.reply_cache import ReplyCache
 from tooltune.formats.frames import has_own_form
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.pretrained import pinned
@@ -53,7 +51,7 @@ class Guard:
         self._job = job
         self._config = config
         self._samples = samples
-        self._is_checked = config.eval.enabled and config.eval.retention
+        self._is_checked = config.eval.enabled if config.eval.retention is None else config.eval.retention
         # Unguided and with no examples, whatever the run's other scores use.
         self._asking = EvalConfig(max_new_tokens=_NEW_TOKENS, batch_size=config.eval.batch_size)
 
@@ -75,7 +73,7 @@ class Guard:
         if self._could_call_tools(source):
             warn_if_set_to_forget(config, self._samples)
             if self._is_checked:
-                self._check_starting_model(spec, source)
+                self._check("base", spec, source, BASE_MODEL)
             if config.data.replay:
                 wanted = replay.examples_wanted(own_traces, config.data.replay)
                 replayed = replay.replay_traces(job, source, self._samples, wanted, config.eval.batch_size)
@@ -92,7 +90,8 @@ class Guard:
         if not (self._is_checked and found and found.could_call_tools and run.record.best):
             return
         snapshot = Snapshot(run.record.best.epoch, run.record.best.update)
-        if not self._check("best", self._source(self._job.setup.spec(run.adapter)), snapshot):
+        spec = self._job.setup.spec(run.adapter)
+        if not self._check("best", spec, self._source(spec), snapshot):
             return
         release_memory()
         sides = self._job.ranks.once(lambda: [read_verdicts(run.eval_folder(_name(side))) for side in ("base", "best")])
@@ -115,36 +114,25 @@ class Guard:
             self._job.ranks.once(self._job.run.save)
         return record.retention.could_call_tools
 
-    def _check_starting_model(self, spec: ModelSpec, source: PolicySource) -> None:
-        """Its replies are cached, since every job of a sweep starts from the same model."""
-        job = self._job
-        in_run = job.run.eval_folder(_name("base")) / "predictions.jsonl"
-        benchmark = job.ranks.each(lambda: self._benchmark)
-        cached = job.ranks.once(lambda: self._cache_file(spec, benchmark))
-        job.ranks.once(lambda: _copy_if_missing(cached, in_run))
-        if self._check("base", source, BASE_MODEL):
-            job.ranks.once(lambda: _copy_if_missing(in_run, cached))
+    def _check(self, side: str, spec: ModelSpec, source: PolicySource, snapshot: Snapshot) -> EvalRecord | None:
+        """None if it cannot be done, which must not cost the training.
 
-    def _cache_file(self, spec: ModelSpec, benchmark: Benchmark) -> Path:
-        model = identify(replace(spec, model=pinned(spec.model)), EndpointConfig())
-        name = evaluation_name(model, self._asking, [], benchmark, spec.prompt_edition)
-        return cache_dir() / "retention" / f"{name}-{spec.prompt_edition}-{self._job.setup.device.type}.jsonl"
-
-    def _check(self, side: str, source: PolicySource, snapshot: Snapshot) -> EvalRecord | None:
-        """None if it cannot be done, which must not cost the training."""
+        Replies are cached, since every job of a sweep starts from one model, and so may a later run from this one.
+        """
         job = self._job
+        predictions = job.run.eval_folder(_name(side)) / "predictions.jsonl"
         try:
-            record = Evaluator(self._asking, job.ranks).score(job.run, _name(side), self._benchmark, source, snapshot)
+            benchmark = job.ranks.each(lambda: self._benchmark)
+            asking = [_NEW_TOKENS, job.setup.device.type]
+            cache = job.ranks.once(lambda: ReplyCache(replace(spec, model=pinned(spec.model)), asking, benchmark))
+            job.ranks.once(lambda: cache.fill(predictions))
+            record = Evaluator(self._asking, job.ranks).score(job.run, _name(side), benchmark, source, snapshot)
+            job.ranks.once(lambda: cache.keep(predictions))
         except UsageError as error:
             log.warning("The retention check failed: %s", first_line(error))
             return None
         job.tracker.evaluation(record)
         return record
-
-
-def _copy_if_missing(source: Path, target: Path) -> None:
-    if source.exists() and not target.exists():
-        write_jsonl(target, read_journal(source))
 
 
 def _name(side: str) -> str:

@@ -1,0 +1,34 @@
+"""A model's predictions, kept outside any run for later runs that ask it the same items."""
+
+from pathlib import Path
+
+from tooltune.config import EndpointConfig
+from tooltune.evaluation.naming import identify, item_text
+from tooltune.files import cache_dir, digest, read_journal, write_jsonl
+from tooltune.generation.adapters import ModelSpec
+from tooltune.scoring.items import Benchmark, Item
+
+
+class ReplyCache:
+    """`asking` is JSON for all else that shapes a reply, such as the limit on tokens."""
+
+    def __init__(self, spec: ModelSpec, asking: object, benchmark: Benchmark) -> None:
+        name = digest([identify(spec, EndpointConfig()).to_json(), spec.prompt_edition, asking])[:24]
+        self._file = cache_dir() / "replies" / f"{name}.jsonl"
+        self._keys = {item.id: _key(item) for item in benchmark.items}
+
+    def fill(self, predictions: Path) -> None:
+        """Starts an evaluation's file with what is known, unless it has begun."""
+        known = {row["key"]: row["prediction"] for row in read_journal(self._file)}
+        rows = [known[key] for key in self._keys.values() if key in known]
+        if rows and not predictions.exists():
+            write_jsonl(predictions, rows)
+
+    def keep(self, predictions: Path) -> None:
+        known = {row["key"]: row["prediction"] for row in read_journal(self._file)}
+        known |= {self._keys[row["id"]]: row for row in read_journal(predictions)}
+        write_jsonl(self._file, ({"key": key, "prediction": row} for key, row in known.items()))
+
+
+def _key(item: Item) -> str:
+    return digest([item_text(item), [tool.schema for tool in item.tools]])
