@@ -9,6 +9,6 @@ data:
 eval:
   tasks: validation
 trainer:
-  learning_rate: 1.0e-4
-  num_train_epochs: 2
+  learning_rate: 1.5e-4
+  num_train_epochs: 1
   per_device_train_batch_size: 8

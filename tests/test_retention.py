@@ -1,6 +1,7 @@
 """The retention check and replay. A tiny model cannot call tools, so its replies are scripted."""
 
 import json
+import math
 from itertools import islice
 from pathlib import Path
 
@@ -32,6 +33,8 @@ class Able:
             self.asked.append(question)
             if self.forgets and isinstance(policy.loaded.model, PeftModel):
                 yield index, call("find_user", email="nobody")
+            elif question.startswith(("Which book", "What rhymes", "Where does the name", "Who", "In what year")):
+                yield index, call(request.tools[0].name)
             elif self.calls.get(question):
                 yield index, Reply("call", self.calls[question])
             else:
@@ -63,15 +66,15 @@ def test_a_clear_loss_is_told_in_the_last_lines_the_report_and_the_card(cli, sho
     assert metrics["best"]["score"] == tasks["strict"] / tasks["total"]
 
 
-def test_replay_adds_only_right_replies_and_a_resume_or_a_second_run_asks_for_little(cli, short, able):
-    result = cli(*short, "data.replay=0.75", "output_dir=run")
+def test_replay_adds_only_checked_replies_and_a_resume_or_a_second_run_asks_for_little(cli, short, able):
+    result = cli(*short, "data.replay=0.8", "output_dir=run")
     assert "set up to forget" not in result.err and "no clear loss" in result.out
     rows = tiny.read("run/replay.jsonl")
-    assert len(rows) == tiny.metrics("run")["replayed"] == 15
-    assert {row["id"].rpartition("-")[2] for row in rows} >= {"single", "no_fit", "missing"}
+    assert len(rows) == tiny.metrics("run")["replayed"] == 20
+    assert {row["id"].rpartition("-")[2] for row in rows} >= {"single", "no_fit", "no_fit_mended", "missing"}
     assert not any("parallel" in row["id"] for row in rows)
     assert all(row["messages"][-1]["content"] == "In my own words." for row in rows if "no_fit" in row["id"])
-    assert tiny.metrics("run")["best"]["step"] == (5 + 15) / 4
+    assert tiny.metrics("run")["best"]["step"] == math.ceil((5 + 20) / 4)
 
     able.asked.clear()
     cli("train", "resume=run")

@@ -29,6 +29,15 @@ _OPENINGS = [
     "I just came to say hello.",
     "Do you like your job?",
 ]
+# Questions that touch on a tool's subject, and that it cannot answer.
+_ABOUT_A_THING = [
+    "Who first thought of {}?",
+    "Which book best explains {}?",
+    "In what year did people start to use {}?",
+]
+_ABOUT_A_NAME = ["Where does the name {} come from?", "Who has written most about {}?", "What rhymes with {}?"]
+# The end of the id of a request that no tool fits.
+NO_FIT = "no_fit"
 _NO_CALL = Turn("assistant", thought="No call is right here, so I answer in words.")
 _NEIGHBOURS = 6
 
@@ -54,18 +63,40 @@ def _over_invented_tools(rng: Random) -> Iterator[Trace]:
         return Trace(kind, tools, (Turn("user", query), reply))
 
     first = rng.choice(variants)
-    values = first.values()
-    yield asked("single", sentence(first.request(values), rng), [first.call(values)])
+    for variant in (variants[0], variants[-1]):
+        values = variant.values()
+        yield asked("single", sentence(variant.request(values), rng), [variant.call(values)])
     for _ in range(2):
         counts = [rng.choice([2, 2, 3])] if len(variants) == 1 else [1, rng.choice([1, 1, 2])]
         parts = [repeated(variant, times, rng) for variant, times in zip(variants, counts, strict=True)]
         query = joined([request for requests, _ in parts for request in requests], rng)
         yield asked("parallel", query, [call for _, calls in parts for call in calls])
-    for entry in rng.sample(_neighbours([variant.entry for variant in variants]), 3):
-        other = Variant(entry, rng)
-        yield asked("no_fit", sentence(other.request(other.values()), rng))
+    for query in _unfit_requests(first, [variant.entry for variant in variants], rng):
+        yield asked(NO_FIT, query)
     if first.tool.parameters.get("required"):
         yield asked("missing", sentence(first.request({}), rng))
+
+
+def _unfit_requests(offered: Variant, all_offered: Sequence[Entry], rng: Random) -> Iterator[str]:
+    """A tuned model goes wrong first on near misses, so two of the three use the offered tool's own values or words."""
+    other = Variant(rng.choice(_neighbours(all_offered)), rng)
+    yield sentence(other.request(other.values()), rng)
+
+    values = offered.values()
+    others = [entry for entry in entries() if entry not in all_offered]
+    other_thing = rng.choice([thing for entry in others for thing in _things(entry)])
+    yield sentence(f"{other_thing} {offered.details(values)}", rng)
+
+    names = [value for value, _ in values.values() if isinstance(value, str) and value[:1].isalpha()]
+    questions = [form.format(thing) for form in _ABOUT_A_THING for thing in _things(offered.entry)]
+    questions += [form.format(name) for form in _ABOUT_A_NAME for name in names]
+    if questions:
+        yield rng.choice(questions)
+
+
+def _things(entry: Entry) -> list[str]:
+    """The requests that name what the tool gives, such as "the digit sum"."""
+    return [request for request in entry.requests if request.startswith("the ")]
 
 
 def _neighbours(offered: Sequence[Entry]) -> list[Entry]:

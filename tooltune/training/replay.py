@@ -1,4 +1,4 @@
-"""`data.replay`: the starting model's own right replies, as examples that keep it from forgetting."""
+"""`data.replay`: the starting model's own checked replies, as examples that keep it from forgetting."""
 
 import logging
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.synth.rehearsal import rehearsals
+from tooltune.data_prep.synth.rehearsal import NO_FIT, rehearsals
 from tooltune.files import write_jsonl
 from tooltune.generation.request import PolicySource, Sampling
 from tooltune.rollouts.conversation import Conversation
@@ -40,23 +40,35 @@ def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: 
         tasks = [Task(trace.id, partial(Conversation, trace.id, trace, None)) for trace in asked]
         rollout = ResumableRollout(job.ranks, 1, 1, Prompting(Sampling(_NEW_TOKENS)), batch_size)
         episodes = rollout.run(source, tasks, journal, "Rehearsing for replay")
-        right = list(_right_replies(asked, episodes))
-        _tell(len(asked), right, wanted)
-        job.ranks.once(lambda: write_jsonl(file, (trace.to_json() for trace in right[:wanted])))
+        examples = list(_examples(asked, episodes))[:wanted]
+        _tell(episodes, examples, wanted)
+        job.ranks.once(lambda: write_jsonl(file, (trace.to_json() for trace in examples)))
     return job.ranks.once(lambda: tasks_at(str(file), None) if file.stat().st_size else [])
 
 
-def _right_replies(asked: Sequence[Trace], episodes: Sequence[Episode]) -> Iterator[Trace]:
-    for trace, episode in zip(asked, episodes, strict=True):
+def _examples(asked: Sequence[Trace], episodes: Sequence[Episode]) -> Iterator[Trace]:
+    """The right replies, and a refusal in place of each call where no tool fits.
+
+    Tuning makes a model readier to call. Only requests on which it wavers push back, and it gets those wrong.
+    """
+    pairs = list(zip(asked, episodes, strict=True))
+    refused = [episode for trace, episode in pairs if trace.id.endswith(NO_FIT) and episode.verdict.strict]
+    refusals = Counter(episode.trace.turns[-1].content for episode in refused)
+    # One that it gave more than once does not speak of any one request.
+    usual_refusal = next((words for words, count in refusals.most_common(1) if count > 1), "")
+    for trace, episode in pairs:
         *history, known = trace.turns
         if episode.verdict.strict:
             reply = episode.trace.turns[len(history)]
             yield replace(trace, turns=(*history, replace(reply, thought=reply.thought or known.thought)))
+        elif trace.id.endswith(NO_FIT) and episode.verdict.error == "extra call":
+            yield replace(trace, id=f"{trace.id}_mended", turns=(*history, replace(known, content=usual_refusal)))
 
 
-def _tell(asked: int, right: Sequence[Trace], wanted: int) -> None:
-    kinds = Counter(trace.id.rpartition("-")[2] for trace in right[:wanted])
+def _tell(episodes: Sequence[Episode], examples: Sequence[Trace], wanted: int) -> None:
+    right = sum(episode.verdict.strict for episode in episodes)
+    kinds = Counter(trace.id.rpartition("-")[2] for trace in examples)
     listed = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in kinds.most_common()) or "none"
-    log.info("The starting model got %d of %d requests right. Replayed: %s.", len(right), asked, listed)
-    if len(right) < wanted:
-        log.warning("data.replay asks for %d examples, and there are only %d.", wanted, len(right))
+    log.info("The starting model got %d of %d requests right. Replayed: %s.", right, len(episodes), listed)
+    if len(examples) < wanted:
+        log.warning("data.replay asks for %d examples, and there are only %d.", wanted, len(examples))
