@@ -14,6 +14,8 @@ from tooltune.tools.executor import Executor, Provider
 from tooltune.tools.python_file import PythonFile, host_command
 from tooltune.trace import Json, Tool
 
+# The second is how VS Code writes it.
+_SERVER_KEYS = ("mcpServers", "servers")
 _RUNNABLE = "a .py file, a JSON file with mcpServers, or an MCP server's URL"
 _WANTED = f"Give {_RUNNABLE}; or a JSON file with an OpenAI tool list or an MCP tools/list reply."
 
@@ -66,7 +68,7 @@ def _providers(name: str) -> list[Provider]:
         raise UsageError(f"The tool list {name} is not a file. {_WANTED}")
     if name == "calculator" or path.suffix == ".py":
         return [_in_python(name)]
-    named = [value["mcpServers"] for value in _objects_in(path) if "mcpServers" in value]
+    named = [value[key] for value in _objects_in(path) for key in _SERVER_KEYS if key in value]
     return [server for servers in named for server in _servers(name, servers)]
 
 

@@ -159,7 +159,7 @@ def test_several_attempts_are_sampled_and_a_repeat_runs_no_tool_again(cli, folde
     [
         ({"mcpServers": {"a": {"command": "no-such-program-here"}}}, "server a failed while it started"),
         ({"mcpServers": {"a": {"command": sys.executable, "args": ["-c", "exit('No key.')"]}}}, "last output: No key"),
-        ({"mcpServers": {"a": {"args": []}}}, "a url, or a command"),
+        ({"servers": {"a": {"args": []}}}, "a url, or a command"),
         ({"mcpServers": {"a": {"type": "sse", "url": "http://127.0.0.1/sse"}}}, "SSE"),
         ({"mcpServers": {"a": {"command": "x", "disabled": True}}}, "no server that is enabled"),
         ({"mcpServers": []}, "must map"),
