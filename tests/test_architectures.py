@@ -74,14 +74,14 @@ def test_the_quantised_release_of_gpt_oss_trains(cli, quick, lessons):
 
 
 def test_a_process_that_sees_several_gpus_trains_on_one(cli, quick, monkeypatch):
-    build = options.sft_config
+    build = options.trainer_config
 
     def with_two_gpus(*sections):
         args = build(*sections)
         args._n_gpu = 2  # As transformers sets it there.
         return args
 
-    monkeypatch.setattr(options, "sft_config", with_two_gpus)
+    monkeypatch.setattr(options, "trainer_config", with_two_gpus)
     cli("train", *quick, "eval=none", "output_dir=run")
     assert tiny.metrics("run")["status"] == "finished" and tiny.metrics("run")["traces_per_step"] == 4
 

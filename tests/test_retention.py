@@ -22,6 +22,8 @@ class Able:
 
     def __init__(self):
         self.forgets = False
+        self.thought = ""
+        self.limits = set()
         self.asked = []
         known = [trace for trace in islice(rehearsal.rehearsals([], 0), 200) if "parallel" not in trace.id]
         self.calls = {trace.query: trace.turns[-1].calls for trace in known}
@@ -31,12 +33,15 @@ class Able:
         for index, request in enumerate(requests):
             question = request.turns[-1].content
             self.asked.append(question)
+            self.limits.add(request.sampling.max_new_tokens)
             if self.forgets and isinstance(policy.loaded.model, PeftModel):
                 yield index, call("find_user", email="nobody")
-            elif question.startswith(("Which book", "What rhymes", "Where does the name", "Who", "In what year")):
+            elif question in self.calls and question.startswith(
+                ("Which book", "What rhymes", "Where does the name", "Who", "In what year")
+            ):
                 yield index, call(request.tools[0].name)
             elif self.calls.get(question):
-                yield index, Reply("call", self.calls[question])
+                yield index, Reply("call", self.calls[question], thought=self.thought)
             else:
                 yield index, say("In my own words.")
 
@@ -81,6 +86,13 @@ def test_replay_adds_only_checked_replies_and_a_resume_or_a_second_run_asks_for_
     assert not able.asked
     cli(*short, "seed=1", "output_dir=again")
     assert able.asked.count("Good morning!") == 1
+
+
+def test_a_model_that_thinks_first_is_given_room_for_that(cli, short, able, tmp_path):
+    able.thought = "Let me see."
+    model = tiny.save_model(tmp_path / "model", "qwen3")
+    cli(*short, f"model.name={model}", "eval.max_new_tokens=700", "data.replay=0.5", "output_dir=run")
+    assert able.limits == {700} and tiny.metrics("run")["replayed"] == 5
 
 
 def test_a_model_that_cannot_call_tools_gets_no_check_and_no_replay(cli, short):

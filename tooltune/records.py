@@ -127,6 +127,8 @@ class Retention(Record):
     """`losses` is None until both models have been checked, and if the starting model cannot call tools."""
 
     could_call_tools: bool
+    # Whether it thinks before it replies, and so needs room for that.
+    thinks: bool = False
     losses: tuple[Loss, ...] | None = None
 
 

@@ -76,7 +76,7 @@ class PairTrainer(TreeTraining, DPOTrainer):
         now = self._log_probabilities(model, one)
         gains = now - now.new_tensor([self._reference[cast(Pair, pair)] for pair in one])
         lengths = now.new_tensor([len(row.labels) for row in rows_of(one)]).view(-1, 2)
-        margins = Margins(*gains.unbind(1), *lengths.unbind(1), self.beta, self.label_smoothing)
+        margins = Margins(gains[:, 0], gains[:, 1], lengths[:, 0], lengths[:, 1], self.beta, self.label_smoothing)
         pairs = sum(len(each) for passes in update.by_rank for each in passes)
         total = now.new_zeros(())
         for name, weight in zip(self.loss_types, self.loss_weights, strict=True):

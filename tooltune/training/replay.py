@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
+from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.synth.rehearsal import NO_FIT, rehearsals
 from tooltune.files import write_jsonl
@@ -24,21 +25,21 @@ log = logging.getLogger(__name__)
 FILE = "replay.jsonl"
 # Requests made for each example that is wanted, since the model gets some of them wrong.
 _ASKED_FOR_EACH = 1.5
-_NEW_TOKENS = 160
+NEW_TOKENS = 160
 
 
 def examples_wanted(own_traces: int, share: float) -> int:
     return max(1, round(own_traces * share / (1 - share)))
 
 
-def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: int, batch_size: int) -> list[Trace]:
+def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: int, asking: EvalConfig) -> list[Trace]:
     """They are made once and kept in the run, so that a resumed run trains on the same ones."""
     file = job.run.path / FILE
     if not job.ranks.once(file.exists):
         asked = list(islice(rehearsals(own, job.setup.args.seed), round(wanted * _ASKED_FOR_EACH)))
         journal = EpisodeJournal(job.run.path / "replay.episodes.jsonl")
         tasks = [Task(trace.id, partial(Conversation, trace.id, trace, None)) for trace in asked]
-        rollout = ResumableRollout(job.ranks, 1, 1, Prompting(Sampling(_NEW_TOKENS)), batch_size)
+        rollout = ResumableRollout(job.ranks, 1, 1, Prompting(Sampling(asking.max_new_tokens)), asking.batch_size)
         episodes = rollout.run(source, tasks, journal, "Rehearsing for replay")
         examples = list(_examples(asked, episodes))[:wanted]
         _tell(episodes, examples, wanted)

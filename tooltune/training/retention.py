@@ -16,7 +16,7 @@ from tooltune.generation.request import PolicySource, Sampling
 from tooltune.records import EvalRecord, Retention
 from tooltune.reporting import tables
 from tooltune.rollouts.environments import single_step_tasks
-from tooltune.rollouts.loop import Prompting, rollout
+from tooltune.rollouts.loop import Episode, Prompting, rollout
 from tooltune.scoring import retention
 from tooltune.scoring.items import Benchmark, read_verdicts
 from tooltune.trace import Trace
@@ -37,8 +37,8 @@ def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
     tools = {tool.name for trace in samples for tool in trace.tools}
     if config.method == "sft" and not config.data.replay and len(tools) < _BROAD_DATA:
         log.warning(
-            "This run is set up to forget: the model already calls tools, and the data has only %d. It is likely to "
-            "get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
+            "This run is set up to forget: the model already calls tools, and the data has only %d of them. It is "
+            "likely to get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
             "trainer.learning_rate, as the own-tools recipe does.",
             len(tools),
         )
@@ -52,8 +52,6 @@ class Guard:
         self._config = config
         self._samples = samples
         self._is_checked = config.eval.enabled if config.eval.retention is None else config.eval.retention
-        # Unguided and with no examples, whatever the run's other scores use.
-        self._asking = EvalConfig(max_new_tokens=_NEW_TOKENS, batch_size=config.eval.batch_size)
 
     @cached_property
     def _benchmark(self) -> Benchmark:
@@ -70,13 +68,14 @@ class Guard:
         spec = _starting_model(job.setup)
         source = self._source(spec)
         replayed = []
-        if self._could_call_tools(source):
+        if self._ability(spec, source).could_call_tools:
             warn_if_set_to_forget(config, self._samples)
             if self._is_checked:
                 self._check("base", spec, source, BASE_MODEL)
             if config.data.replay:
                 wanted = replay.examples_wanted(own_traces, config.data.replay)
-                replayed = replay.replay_traces(job, source, self._samples, wanted, config.eval.batch_size)
+                asking = self._asking(replay.NEW_TOKENS)
+                replayed = replay.replay_traces(job, source, self._samples, wanted, asking)
         elif config.data.replay:
             log.warning("The starting model cannot call tools yet, so data.replay has nothing to keep, and adds none.")
         del source
@@ -96,23 +95,31 @@ class Guard:
         release_memory()
         sides = self._job.ranks.once(lambda: [read_verdicts(run.eval_folder(_name(side))) for side in ("base", "best")])
         if all(sides):
-            run.record.retention = Retention(could_call_tools=True, losses=retention.clear_losses(*sides))
+            found.losses = retention.clear_losses(*sides)
         if self._job.ranks.main:
             tables.show_scores([record for record in run.record.evals if record.benchmark == retention.NAME])
 
     def _source(self, spec: ModelSpec) -> PolicySource:
         return policy_source(self._job, spec, self._config.eval.batch_size)
 
-    def _could_call_tools(self, source: PolicySource) -> bool:
+    def _ability(self, spec: ModelSpec, source: PolicySource) -> Retention:
+        """Found once, and kept in the run's record."""
         record = self._job.run.record
         if record.retention is None:
-            tasks = single_step_tasks(retention.easy_calls())
+            knows_the_format = bool(spec.card) or spec.target.name == "native"  # Any other model may ramble on.
+            sampling = Sampling(self._config.eval.max_new_tokens if knows_the_format else _EASY_TOKENS)
             with source.open() as policy:
-                episodes = list(rollout(policy, tasks, 1, 1, Prompting(Sampling(_EASY_TOKENS))))
-            right = self._job.ranks.once(lambda: sum(episode.verdict.strict for episode in episodes))
-            record.retention = Retention(could_call_tools=2 * right >= len(tasks))
+                episodes = list(rollout(policy, single_step_tasks(retention.easy_calls()), 1, 1, Prompting(sampling)))
+            record.retention = self._job.ranks.once(lambda: _ability_shown(episodes))
             self._job.ranks.once(self._job.run.save)
-        return record.retention.could_call_tools
+        return record.retention
+
+    def _asking(self, new_tokens: int) -> EvalConfig:
+        """Unguided and with no examples, whatever the run's other scores use."""
+        found = self._job.run.record.retention
+        if found and found.thinks:
+            new_tokens = max(new_tokens, self._config.eval.max_new_tokens)
+        return EvalConfig(max_new_tokens=new_tokens, batch_size=self._config.eval.batch_size)
 
     def _check(self, side: str, spec: ModelSpec, source: PolicySource, snapshot: Snapshot) -> EvalRecord | None:
         """None if it cannot be done, which must not cost the training.
@@ -123,16 +130,25 @@ class Guard:
         predictions = job.run.eval_folder(_name(side)) / "predictions.jsonl"
         try:
             benchmark = job.ranks.each(lambda: self._benchmark)
-            asking = [_NEW_TOKENS, job.setup.device.type]
-            cache = job.ranks.once(lambda: ReplyCache(replace(spec, model=pinned(spec.model)), asking, benchmark))
+            asking = self._asking(_NEW_TOKENS)
+            facts = [asking.max_new_tokens, job.setup.device.type]
+            cache = job.ranks.once(lambda: ReplyCache(replace(spec, model=pinned(spec.model)), facts, benchmark))
             job.ranks.once(lambda: cache.fill(predictions))
-            record = Evaluator(self._asking, job.ranks).score(job.run, _name(side), benchmark, source, snapshot)
+            record = Evaluator(asking, job.ranks).score(job.run, _name(side), benchmark, source, snapshot)
             job.ranks.once(lambda: cache.keep(predictions))
         except UsageError as error:
             log.warning("The retention check failed: %s", first_line(error))
             return None
         job.tracker.evaluation(record)
         return record
+
+
+def _ability_shown(easy_calls: Sequence[Episode]) -> Retention:
+    right = [episode for episode in easy_calls if episode.verdict.strict]
+    found = Retention(could_call_tools=2 * len(right) >= len(easy_calls))
+    if any(episode.replies[0].thought for episode in right):
+        found.thinks = True
+    return found
 
 
 def _name(side: str) -> str:
