@@ -1,12 +1,14 @@
-"""The training benchmark compares like with like. Nothing here is timed."""
+"""The benchmarks compare like with like. Nothing here is timed."""
 
+import json
 from dataclasses import replace
 
 import pytest
 import torch
 
-from benchmarks import stock_trl, train_speed, workloads
+from benchmarks import mistakes, stock_trl, train_speed, workloads
 from benchmarks.train_speed import OURS, SHARING_OFF, Arm
+from tests import tiny
 from tests.test_flash import reference
 
 
@@ -26,3 +28,17 @@ def test_every_arm_of_the_gpu_check_learns_the_same_on_a_tiny_model(monkeypatch,
     ours, *others = (train_speed.run_arm(arm, workload, data, "cpu", torch.float32) for arm in arms)
     assert ours["updates"] == 3 and ours["loss_after"] < ours["loss_before"] - 0.002
     assert [each["loss_after"] for each in others] == pytest.approx([ours["loss_after"]] * 3, abs=2e-4)
+
+
+def test_the_three_ways_to_go_on_get_about_equal_tokens(tuned, tmp_path, monkeypatch):
+    unlearned = [replace(trace, turns=(tiny.user("Oslo and Rome?"), *trace.turns[1:])) for trace in tiny.LESSONS[1:4]]
+    tasks = str(tiny.write(tmp_path / "tasks.jsonl", [*tiny.LESSONS, *unlearned]))
+    words = [str(tuned), "--practice", tasks, "--held-out", tasks, "--folder", "work", "--output", "results.json"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["mistakes", *words])
+    mistakes.main()
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert 0 < results["start_passed"] < results["tasks"]
+    for arm in (results["more-sft"], results["successes"]):
+        one_update = arm["computed_tokens"] / arm["updates"]
+        assert abs(arm["computed_tokens"] - results["dpo"]["computed_tokens"]) <= one_update
