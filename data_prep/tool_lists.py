@@ -1,5 +1,6 @@
 """Reads `TOOLS`: a Python file, MCP servers, or a file of schemas."""
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -73,12 +74,26 @@ def _providers(name: str) -> list[Provider]:
 
 
 def _in_python(file: str) -> Provider:
-    module = contents.open_file(file)
+    with _logging_kept():
+        module = contents.open_file(file)
     if contents.mcp_server(module) is None:
         return PythonFile(file, module)
     from tooltune.tools.servers import McpServer, own_process
 
     return McpServer(file, own_process(host_command(file)))
+
+
+@contextmanager
+def _logging_kept() -> Iterator[None]:
+    """Making an MCP server turns on the logging of every library in the process."""
+    root = logging.getLogger()
+    level = root.level
+    handlers = list(root.handlers)
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.handlers = handlers
 
 
 def _servers(file: str, named: Any) -> list[Provider]:

@@ -1,6 +1,7 @@
 """Tasks against real tools: a Python file, and an MCP server over standard input and output and over HTTP."""
 
 import json
+import logging
 import socket
 import subprocess
 import sys
@@ -106,6 +107,13 @@ def test_a_source_gives_its_schemas_and_marks_and_returns_errors_to_the_model(fo
         assert wrong_type.failed and "valid integer" in wrong_type.text
         assert session.call(Call("stock", {"item": "bad"})).failed
         assert [json.loads(session.call(Call("order", {"item": "é"})).text)["order_id"] for _ in "ab"] == [101, 102]
+
+
+def test_listing_a_server_file_leaves_logging_as_it_was(folder, monkeypatch):
+    root = logging.getLogger()
+    monkeypatch.setattr(root, "handlers", [])
+    assert len(load_tools(folder / "shop_server.py")) == 3
+    assert not root.handlers and not root.isEnabledFor(logging.INFO)
 
 
 def test_a_rollout_that_is_given_up_ends_its_processes(folder):
