@@ -46,6 +46,7 @@ def executor_for(names: Sequence[str | Path], timeout: float | None) -> Executor
         with _faults_named(name):
             found = _providers(str(name))
         if not found:
+            load_tools(name)  # A broken file is told what is wrong with it.
             raise UsageError(f"{name} holds only schemas, which cannot be run. Give {_RUNNABLE}.")
         providers += found
     return Executor(providers, timeout)
@@ -123,6 +124,11 @@ def _objects_in(path: Path) -> Iterator[Json]:
 def _schemas_in(path: Path) -> list[Any]:
     listed: list[Any] = []
     for value in _objects_in(path):
+        if value and all(isinstance(entry, dict) and entry.keys() & {"command", "url"} for entry in value.values()):
+            raise UsageError(
+                f'{path} names MCP servers, but not as valid JSON under "mcpServers". '
+                "Add that key, or look for a stray comma or bracket after them."
+            )
         reply = value["result"] if isinstance(value.get("result"), dict) else value
         if reply.get("nextCursor"):
             raise UsageError(f"{path} holds one page of a tools/list reply. Put the tools of all pages in one list.")
