@@ -21,7 +21,7 @@ from tooltune.config import Config
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.formats.frames import format_for
 from tooltune.ranks import Ranks
-from tooltune.trace import Json, Trace
+from tooltune.trace import Json, Trace, as_history
 from tooltune.training import options
 from tooltune.training.examples import Encoded, Pair, join_steps
 from tooltune.training.forward import PassLoss
@@ -48,7 +48,7 @@ def load_pairs(file: Path, count: int, tokenizer: PreTrainedTokenizerBase) -> li
     sides: list[Trace] = []
     for trace in [trace for trace in read_traces(file)[0] if len(trace.targets) > 1][:count]:
         step, other = rng.sample(trace.targets, 2)
-        history = [replace(turn, weight=0) if turn.is_target else turn for turn in trace.turns[:step]]
+        history = as_history(trace.turns[:step])
         sides += [replace(trace, turns=(*history, trace.turns[place])) for place in (step, other)]
     steps = tokenise(sides, format_for(tokenizer, Config().target), tokenizer)
     rows = [join_steps(list(each.values())).sequences[0] for each in steps]

@@ -16,7 +16,7 @@ import tooltune
 from benchmarks.common import report
 from tooltune.cli import recipes
 from tooltune.cli.main import main as run_command
-from tooltune.config import DataConfig, ModelConfig, TargetConfig
+from tooltune.config import DataConfig, ModelConfig, SharingConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
 from tooltune.generation import adapters
 from tooltune.generation.tokenizers import load_format
@@ -26,20 +26,15 @@ from tooltune.scoring.items import OWN_TASKS, Verdict, read_verdicts
 from tooltune.scoring.retention import NAME as RETENTION
 from tooltune.settings import merged
 from tooltune.trace import Json
-from tooltune.training import budget
-from tooltune.training.batches import Updates
 from tooltune.training.data import Encoding, encode_sources
-from tooltune.training.memory import Room
-
-_AMPLE = Room(plain=2**20, checkpointed=2**20)
+from tooltune.training.dry_run import likely_updates
 
 
 def updates_for(tokens: float, start: str, data: str, batch: int) -> int:
     """How many updates of SFT on this data come closest to so many computed tokens."""
     tokenizer, fmt = load_format(adapters.find(start, ModelConfig(), TargetConfig()))
     dataset = encode_sources(resolve(data), DataConfig(), Encoding(fmt, tokenizer, 4096), seed=0).dataset
-    updates = Updates(dataset, batch, seed=0, packer=budget.first_packer(True, torch.device("cpu")))
-    updates = replace(updates, packer=budget.choose(updates, _AMPLE, None, False).packer)
+    updates = likely_updates(dataset, batch, 0, SharingConfig(), torch.device("cpu"))
     epochs = (replace(updates, epoch=epoch) for epoch in range(math.ceil(tokens)))
     totals = accumulate(updates.passes(update).computed_tokens for epoch in epochs for update in epoch.order())
     below = list(takewhile(lambda total: total < tokens, totals))

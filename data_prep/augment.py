@@ -38,8 +38,7 @@ def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger
         if rng.random() < options.off_topic and (query := _off_topic_query(offered, asked[draft.source], rng)):
             ledger.added["off_topic"] += 1
             # Over the tools as they now stand, so that training shares their tokens with the original.
-            system = [turn for turn in draft.trace.turns[:1] if turn.role == "system"]
-            turns = (*system, Turn("user", query), _REFUSAL)
+            turns = (*draft.trace.system, Turn("user", query), _REFUSAL)
             yield Draft(Trace(f"{draft.trace.id}+off_topic", draft.trace.tools, turns), {})
 
 

@@ -118,10 +118,13 @@ class SourceReader:
         if self._tools and not trace.tools:
             record.repairs.add("tool_list_added")
         trace = replace(
-            trace, id=name, tools=trace.tools or self._tools, turns=tuple(tidied(trace.turns, record.repairs))
+            trace,
+            id=name,
+            tools=trace.tools or self._tools,
+            turns=tuple(tidied(trace.turns, record.repairs)),
+            free_arguments=_names(record.raw, "free_arguments"),
+            read_only=_names(record.raw, "read_only"),
         )
-        row = record.raw
-        trace = replace(trace, free_arguments=_names(row, "free_arguments"), read_only=_names(row, "read_only"))
         check_order(trace.turns)
         if not trace.tools and any(trace.turns[index].calls for index in trace.targets):
             raise BadRecord("no_tool_list", "it makes calls, but lists no tools")

@@ -21,10 +21,6 @@ _RUNNABLE = "a .py file, a JSON file with mcpServers, or an MCP server's URL"
 _WANTED = f"Give {_RUNNABLE}; or a JSON file with an OpenAI tool list or an MCP tools/list reply."
 
 
-def is_url(name: str | Path) -> bool:
-    return str(name).startswith(("http://", "https://"))
-
-
 def load_tools(name: str | Path | None) -> tuple[Tool, ...]:
     """The schemas. A server is started to list them, and no tool is called. No name gives no tools."""
     if not name:
@@ -62,7 +58,7 @@ def _faults_named(name: str | Path) -> Iterator[None]:
 
 def _providers(name: str) -> list[Provider]:
     """There are none in a file of schemas."""
-    if is_url(name):
+    if name.startswith(("http://", "https://")):
         without_secrets = re.sub(r"(?<=//)[^/]*@|\?.*", "", name)
         return [_server(without_secrets, {"url": name})]
     path = Path(name).expanduser()

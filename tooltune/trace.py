@@ -94,6 +94,15 @@ class Trace:
         """What the user said first."""
         return next((turn.content for turn in self.turns if turn.role == "user"), "")
 
+    @property
+    def system(self) -> tuple[Turn, ...]:
+        """The system turn that opens it, or none."""
+        return tuple(turn for turn in self.turns[:1] if turn.role == "system")
+
+    @property
+    def ends_with_answer(self) -> bool:
+        return self.turns[-1].role == "assistant" and not self.turns[-1].calls
+
     def with_rejected(self) -> "Trace":
         """The other side of a pair."""
         assert self.rejected is not None
@@ -133,6 +142,11 @@ class Reply:
 def _has_words(content: str) -> bool:
     """Whether it says more than that no tool fits."""
     return content.strip() not in ("", NO_TOOL_FITS)
+
+
+def as_history(turns: Sequence[Turn]) -> list[Turn]:
+    """The turns, with none of them a target."""
+    return [replace(turn, weight=0) if turn.is_target else turn for turn in turns]
 
 
 def to_messages(turns: Sequence[Turn]) -> list[Json]:

@@ -7,7 +7,7 @@ from tooltune.data_prep.readers.bodies import MESSAGE_KEYS, is_list_of_objects, 
 from tooltune.data_prep.readers.common import with_thought_apart
 from tooltune.messages.chat import Message
 from tooltune.messages.faults import BadRecord
-from tooltune.trace import Json, Trace
+from tooltune.trace import Json, Trace, as_history
 
 
 def is_pair(row: Json) -> bool:
@@ -35,7 +35,7 @@ def read_pair(row: Json, repairs: set[str]) -> Trace:
         raise BadRecord("different_prompts", "chosen and rejected first differ in a turn that is not the assistant's")
     if max(map(len, sides)) > fork + 1:
         repairs.add("pair_cut_at_first_difference")
-    history = [replace(turn, weight=0) if turn.role == "assistant" else turn for turn in chosen[:fork]]
+    history = as_history(chosen[:fork])
     return Trace("", body.tools, (*history, chosen[fork]), rejected=with_thought_apart(rejected[fork], repairs))
 
 

@@ -8,7 +8,7 @@ from random import Random
 from tooltune.data_prep.synth.catalogue import Entry, Variant, entries, sentence
 from tooltune.data_prep.synth.scenes import joined, repeated, thought
 from tooltune.similarity import words
-from tooltune.trace import Call, Trace, Turn
+from tooltune.trace import Call, Trace, Turn, as_history
 
 # None of these is one of the retention check's probes.
 _CLOSINGS = [
@@ -44,7 +44,7 @@ _NEIGHBOURS = 6
 
 def rehearsals(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
     """Without end. Each tool list gets several requests, with and without calls, which share its tokens."""
-    finished = [trace for trace in own if trace.turns[-1].role == "assistant" and not trace.turns[-1].calls]
+    finished = [trace for trace in own if trace.ends_with_answer]
     for number in count():
         rng = Random(f"rehearsal:{seed}:{number}")
         traces = list(_over_invented_tools(rng))
@@ -117,8 +117,7 @@ def _chat(own: Sequence[Trace], finished: Sequence[Trace], rng: Random) -> Trace
     """Thanks or small talk, over the user's own tools and system prompt."""
     if finished and rng.random() < 0.6:
         trace = rng.choice(finished)
-        history = [replace(turn, weight=0) if turn.is_target else turn for turn in trace.turns]
+        history = as_history(trace.turns)
         return Trace("thanks", trace.tools, (*history, Turn("user", rng.choice(_CLOSINGS)), _NO_CALL))
     trace = rng.choice(own)
-    system = [turn for turn in trace.turns[:1] if turn.role == "system"]
-    return Trace("small_talk", trace.tools, (*system, Turn("user", rng.choice(_OPENINGS)), _NO_CALL))
+    return Trace("small_talk", trace.tools, (*trace.system, Turn("user", rng.choice(_OPENINGS)), _NO_CALL))

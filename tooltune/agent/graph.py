@@ -20,7 +20,7 @@ from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import UsageError
 from tooltune.generation.request import Request
 from tooltune.generation.shots import Shots, with_every_result
-from tooltune.tools.executor import describe_tool_error
+from tooltune.tools.executor import describe_tool_error, no_such_tool
 from tooltune.tools.functions import ToolLike, as_tool
 from tooltune.trace import Turn
 
@@ -105,7 +105,7 @@ class _Nodes:
         """Whatever goes wrong is the result, so that the model can try again."""
         tool = self._tools.get(call["name"] or "")
         if tool is None:
-            return _error(call, f"there is no tool {call['name']}. The tools are: {', '.join(self._tools)}")
+            return _error(call, no_such_tool(str(call["name"]), self._tools))
         if call["type"] == "invalid_tool_call":
             return _error(call, "the arguments are not valid JSON")
         if unknown := call["args"].keys() - tool.args.keys():

@@ -7,6 +7,7 @@ from tooltune.evaluation.naming import identify, item_text
 from tooltune.files import cache_dir, digest, read_journal, write_jsonl
 from tooltune.generation.adapters import ModelSpec
 from tooltune.scoring.items import Benchmark, Item
+from tooltune.trace import Json
 
 
 class ReplyCache:
@@ -19,15 +20,18 @@ class ReplyCache:
 
     def fill(self, predictions: Path) -> None:
         """Starts an evaluation's file with what is known, unless it has begun."""
-        known = {row["key"]: row["prediction"] for row in read_journal(self._file)}
-        rows = [known[key] for key in self._keys.values() if key in known]
-        if rows and not predictions.exists():
+        if predictions.exists():
+            return
+        known = self._known()
+        if rows := [known[key] for key in self._keys.values() if key in known]:
             write_jsonl(predictions, rows)
 
     def keep(self, predictions: Path) -> None:
-        known = {row["key"]: row["prediction"] for row in read_journal(self._file)}
-        known |= {self._keys[row["id"]]: row for row in read_journal(predictions)}
+        known = self._known() | {self._keys[row["id"]]: row for row in read_journal(predictions)}
         write_jsonl(self._file, ({"key": key, "prediction": row} for key, row in known.items()))
+
+    def _known(self) -> dict[str, Json]:
+        return {row["key"]: row["prediction"] for row in read_journal(self._file)}
 
 
 def _key(item: Item) -> str:

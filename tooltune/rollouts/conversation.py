@@ -5,7 +5,7 @@ from collections import Counter, deque
 from tooltune.scoring.items import TASKS, Slip, Verdict, unusable_step
 from tooltune.scoring.own import argument_error, value_key
 from tooltune.scoring.tasks import Matcher, Recorded, recorded_calls, user_turns
-from tooltune.tools.executor import Executor, Result, Session, ToolsBroke, error_result
+from tooltune.tools.executor import Executor, Result, Session, ToolsBroke, error_result, no_such_tool
 from tooltune.trace import Call, Reply, Trace, Turn
 
 NOT_RECORDED = "has no result for these arguments"
@@ -155,7 +155,7 @@ class Conversation:
     def _result(self, call: Call, match: Recorded | None) -> Result:
         names = [tool.name for tool in self.tools]
         if call.name not in names:  # Also if the executor has it: the task did not offer it.
-            return error_result(f"there is no tool {call.name}. The tools are: {', '.join(names)}")
+            return error_result(no_such_tool(call.name, names))
         if self._session:
             return self._session.call(call)
         match = match or self._matcher.find(call, self._recorded)

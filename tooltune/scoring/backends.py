@@ -10,8 +10,6 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
 
-import mpmath
-
 from tooltune.trace import Call, Json
 
 _PACKAGE = "bfcl_eval.eval_checker.multi_turn_eval.func_source_code"
@@ -53,6 +51,8 @@ class Backends:
 
     def run(self, call: Call) -> str:
         """The result, or the error, in the words of the official code."""
+        import mpmath  # Every data command imports this module, and few come here.
+
         try:
             if call.name not in self._methods:
                 raise NameError(f"name {call.name!r} is not defined")

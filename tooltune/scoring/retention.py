@@ -87,13 +87,12 @@ def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace]) -> Benchmark:
 
 def _probes(trained_on: Sequence[Trace]) -> Iterator[Item]:
     """Thanks and small talk come over the user's own tools if possible, since that is where a tuned model errs."""
-    answered = [trace for trace in trained_on if trace.turns[-1].role == "assistant" and not trace.turns[-1].calls]
+    answered = [trace for trace in trained_on if trace.ends_with_answer]
     with_calls = [trace for trace in answered if any(turn.calls for turn in trace.turns)]
     earlier = min(with_calls, key=_length, default=Trace("", _TOOLS, _EARLIER))
-    system = tuple(turn for turn in earlier.turns[:1] if turn.role == "system")
     settings = {
         "thanks": (_THANKS, earlier.tools, earlier.turns),
-        "small talk": (_SMALL_TALK, earlier.tools, system),
+        "small talk": (_SMALL_TALK, earlier.tools, earlier.system),
         "missing argument": (_MISSING_ARGUMENT, _TOOLS, ()),
     }
     for category, (texts, tools, before) in settings.items():

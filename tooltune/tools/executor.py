@@ -1,7 +1,7 @@
 """Runs calls on the tools that the user named, wherever those live."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +24,10 @@ class Result:
 
 def error_result(problem: str) -> Result:
     return Result(f"Error: {problem}", failed=True)
+
+
+def no_such_tool(name: str, offered: Iterable[str]) -> str:
+    return f"there is no tool {name}. The tools are: {', '.join(offered)}"
 
 
 def describe_tool_error(error: Exception) -> str:
@@ -86,7 +90,7 @@ class Session:
         """After `ToolsBroke`, the next call starts the tools afresh."""
         provider = self._provider_of.get(call.name)
         if provider is None:
-            return error_result(f"there is no tool {call.name}. The tools are: {', '.join(self._provider_of)}")
+            return error_result(no_such_tool(call.name, self._provider_of))
         try:
             return self._connection(provider).call(call)
         except ToolsBroke:

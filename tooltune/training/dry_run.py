@@ -5,6 +5,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
+
+from tooltune.config import SharingConfig
 from tooltune.reporting import tables
 from tooltune.training import budget, lora
 from tooltune.training.batches import Updates
@@ -18,12 +21,19 @@ log = logging.getLogger(__name__)
 _AMPLE = Room(plain=2**20, checkpointed=2**20)
 
 
+def likely_updates(
+    dataset: Sequence[Encoded], traces_per_update: int, seed: int, sharing: SharingConfig, device: torch.device
+) -> Updates:
+    """The updates of a run that has all the memory that it wants."""
+    packer = budget.first_packer(sharing.enabled, device)
+    updates = Updates(dataset, traces_per_update, seed, packer, group=sharing.group)
+    return replace(updates, packer=budget.choose(updates, _AMPLE, sharing.token_budget, False).packer)
+
+
 def show_dry_run(setup: Setup, dataset: Sequence[Encoded], traces_per_update: int) -> None:
     args = setup.args
     device = setup.device
-    packer = budget.first_packer(setup.sharing.enabled, device)
-    updates = Updates(dataset, traces_per_update, args.seed, packer, group=setup.sharing.group)
-    updates = replace(updates, packer=budget.choose(updates, _AMPLE, setup.sharing.token_budget, False).packer)
+    updates = likely_updates(dataset, traces_per_update, args.seed, setup.sharing, device)
     total = args.max_steps if args.max_steps > 0 else math.ceil(len(updates) * args.num_train_epochs)
     computed = sum(updates.passes(update).computed_tokens for update in updates.order())
     for tokens in rows_of(dataset[0].sequences[:1]):

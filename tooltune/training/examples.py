@@ -103,4 +103,4 @@ def _joined(chain: list[Step]) -> Tokens:
 
 
 def group_of(trace: Trace) -> str:
-    return digest([trace.tools, [turn.content for turn in trace.turns[:1] if turn.role == "system"]])
+    return digest([trace.tools, [turn.content for turn in trace.system]])
