@@ -42,17 +42,18 @@ def updates_for(tokens: float, start: str, data: str, batch: int) -> int:
     return len(below) if is_closer_below else len(below) + 1
 
 
-def train(folder: Path, start: str, settings: Json) -> Run:
+def train(folder: Path, start: str, dtype: str, settings: Json) -> Run:
     """Nothing is scored but retention, so an arm is its last update."""
     if not (is_run(folder) and Run.open(folder).record.status == "finished"):
         place = {"resume" if is_run(folder) else "output_dir": str(folder)}
-        common = {"model": {"adapter": start}, "eval": {"enabled": False, "retention": True}}
+        common = {"model": {"adapter": start, "dtype": dtype}, "eval": {"enabled": False, "retention": True}}
         tooltune.train(**merged(settings, common), **place)
     return Run.open(folder)
 
 
-def on_tasks(source: str, tasks: str, folder: Path) -> list[Verdict]:
-    run = Run.open(tooltune.evaluate(source, eval={"tasks": tasks, "limit": None}, output_dir=str(folder)))
+def on_tasks(source: str, tasks: str, dtype: str, folder: Path) -> list[Verdict]:
+    settings = {"model": {"dtype": dtype}, "eval": {"tasks": tasks, "limit": None}}
+    run = Run.open(tooltune.evaluate(source, **settings, output_dir=str(folder)))
     record = next(each for each in reversed(run.record.evals) if each.benchmark == OWN_TASKS)
     return read_verdicts(run.eval_folder(record.name))
 
@@ -78,26 +79,30 @@ def main() -> None:
     parser.add_argument("--practice", required=True, help="tasks to learn from")
     parser.add_argument("--held-out", required=True, help="tasks to compare on")
     parser.add_argument("--folder", type=Path, default=Path("runs/mistakes"))
+    parser.add_argument("--dtype", default="auto", help="as model.dtype")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     start = arguments.start
     folder = arguments.folder
+    dtype = arguments.dtype
     successes = str(folder / "successes.jsonl")
     pairs = str(folder / "pairs.jsonl")
-    before = on_tasks(start, arguments.held_out, folder / "start")
-    if run_command(["sample", start, arguments.practice, "-o", successes, "--pairs", pairs, "--max-new-tokens", "128"]):
+    before = on_tasks(start, arguments.held_out, dtype, folder / "start")
+    options = ["--max-new-tokens", "128", "--dtype", dtype]
+    if run_command(["sample", start, arguments.practice, "-o", successes, "--pairs", pairs, *options]):
         raise SystemExit(1)
 
     recipe = recipes.load(recipes.find("mistakes"))
-    runs = {"dpo": train(folder / "dpo", start, merged(recipe, {"data": {"path": pairs}}))}
+    runs = {"dpo": train(folder / "dpo", start, dtype, merged(recipe, {"data": {"path": pairs}}))}
     results: Json = {"tasks": len(before), "start_passed": sum(verdict.strict for verdict in before)}
     tokens = runs["dpo"].record.throughput["computed_tokens"]
     trainer = {key: recipe["trainer"][key] for key in ("learning_rate", "per_device_train_batch_size")}
     for name, data in (("more-sft", arguments.practice), ("successes", successes)):
         updates = updates_for(tokens, start, data, trainer["per_device_train_batch_size"])
-        runs[name] = train(folder / name, start, {"data": {"path": data}, "trainer": trainer | {"max_steps": updates}})
+        settings = {"data": {"path": data}, "trainer": trainer | {"max_steps": updates}}
+        runs[name] = train(folder / name, start, dtype, settings)
     for name, run in runs.items():
-        results[name] = describe(run, before, on_tasks(str(run.path), arguments.held_out, run.path))
+        results[name] = describe(run, before, on_tasks(str(run.path), arguments.held_out, dtype, run.path))
     report(results, arguments.output)
 
 

@@ -27,10 +27,14 @@ class StepCounts:
 
     def __init__(self, traces: Iterable[Trace] = ()) -> None:
         self._counts: Counter[str] = Counter()
+        # How many traces each teacher wrote, of those that `generate` made.
+        self.teachers: Counter[str] = Counter()
         for trace in traces:
             self.add(trace)
 
     def add(self, trace: Trace) -> None:
+        if trace.synthetic:
+            self.teachers[trace.synthetic["teacher"]] += 1
         for index in trace.targets:
             turn = trace.turns[index]
             self._counts["steps"] += 1
@@ -63,7 +67,8 @@ class StepCounts:
 def data_report(ledger: Ledger, counts: StepCounts) -> Json:
     """The ledger's accounts, with the shares, and the sentences that the summary ends with."""
     warnings = _teaching_warnings(ledger, counts) if ledger.kept else []
-    return ledger.report() | {"shares": counts.shares(), "notes": left_out_lines(ledger), "warnings": warnings}
+    report = ledger.report() | {"shares": counts.shares(), "notes": left_out_lines(ledger), "warnings": warnings}
+    return report | {"teachers": dict(counts.teachers)} if counts.teachers else report
 
 
 def left_out_lines(ledger: Ledger) -> list[str]:

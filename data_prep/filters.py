@@ -10,6 +10,7 @@ from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.files import dumps
 from tooltune.messages.faults import Dropped
 from tooltune.similarity import OverlapIndex, words
+from tooltune.tools.executor import reads_as_error
 from tooltune.trace import Call, Trace, Turn
 
 # The share of word pairs in common from which two queries count as the same.
@@ -17,9 +18,6 @@ NEAR_DUPLICATE = 0.6
 # Anyone may ask "What's the weather?", so a query of fewer words is no sign of copying.
 MIN_WORDS = 6
 
-_ERROR = re.compile(
-    r"""\s*(\{\s*["']error["']\s*:\s*(?!["']{2}|null|None|false|\s)|(error|exception|traceback)\b)""", re.I
-)
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
 _UNSPACED = re.compile("[\\u3040-\\u30ff\\u3400-\\u9fff]")
@@ -45,7 +43,7 @@ def _repeating(trace: Trace) -> Iterator[int]:
 def _failing(trace: Trace) -> Iterator[int]:
     for index, turn in enumerate(trace.turns):
         results = trace.turns[index + 1 : index + 1 + len(turn.calls)]
-        if any(result.role == "tool" and (result.failed or _ERROR.match(result.content)) for result in results):
+        if any(result.role == "tool" and (result.failed or reads_as_error(result.content)) for result in results):
             yield index
 
 

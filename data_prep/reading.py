@@ -124,6 +124,7 @@ class SourceReader:
             turns=tuple(tidied(trace.turns, record.repairs)),
             free_arguments=_names(record.raw, "free_arguments"),
             read_only=_names(record.raw, "read_only"),
+            synthetic=_synthetic(record.raw),
         )
         check_order(trace.turns)
         if not trace.tools and any(trace.turns[index].calls for index in trace.targets):
@@ -149,6 +150,11 @@ def _names(row: Json, key: str) -> tuple[str, ...]:
     if isinstance(given, list) and all(isinstance(name, str) for name in given):
         return tuple(given)
     return ()
+
+
+def _synthetic(row: Json) -> Json | None:
+    mark = row.get("synthetic")
+    return mark if isinstance(mark, dict) and isinstance(mark.get("teacher"), str) else None
 
 
 def _seal_catalogue(folder: Path) -> dict[str, Json]:

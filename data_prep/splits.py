@@ -27,6 +27,8 @@ def is_train(name: str) -> bool:
 
 def is_held_out(name: str) -> bool:
     """By the last part of a path that names any split: `train/test.json` is held out, and `dev/train.json` is not."""
+    if name.endswith(".tasks.jsonl"):  # As `generate` writes them, beside its traces.
+        return True
     for part in reversed(name.split("/")):
         if is_train(part):
             return False

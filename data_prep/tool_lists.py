@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from tooltune.data_prep.containers import entries
 from tooltune.errors import UsageError
 from tooltune.messages import BadRecord, request_tools
 from tooltune.tools import contents
-from tooltune.tools.executor import Executor, Provider
+from tooltune.tools.executor import Executor, Provider, output_schemas_in
 from tooltune.tools.python_file import PythonFile, host_command
 from tooltune.trace import Json, Tool
 
@@ -21,18 +22,33 @@ _RUNNABLE = "a .py file, a JSON file with mcpServers, or an MCP server's URL"
 _WANTED = f"Give {_RUNNABLE}; or a JSON file with an OpenAI tool list or an MCP tools/list reply."
 
 
+@dataclass(frozen=True)
+class Offered:
+    """`executor` is None for a file of schemas. `output_schemas` are by tool, for those that declare one."""
+
+    tools: tuple[Tool, ...]
+    output_schemas: dict[str, Json]
+    executor: Executor | None
+
+
 def load_tools(name: str | Path | None) -> tuple[Tool, ...]:
-    """The schemas. A server is started to list them, and no tool is called. No name gives no tools."""
-    if not name:
-        return ()
+    """The schemas. No name gives no tools."""
+    return open_tools(name, timeout=None).tools if name else ()
+
+
+def open_tools(name: str | Path, timeout: float | None) -> Offered:
+    """A server is started to list its tools, and none is called."""
     with _faults_named(name):
         if providers := _providers(str(name)):
-            tools = Executor(providers, timeout=None).tools
+            executor = Executor(providers, timeout)
+            outputs = {tool: schema for each in providers for tool, schema in each.output_schemas.items()}
+            offered = Offered(executor.tools, outputs, executor)
         else:
-            tools = request_tools(_schemas_in(Path(name).expanduser()))
-    if not tools:
+            listed = _schemas_in(Path(name).expanduser())
+            offered = Offered(request_tools(listed), output_schemas_in(listed), None)
+    if not offered.tools:
         raise UsageError(f"{name} lists no tool. {_WANTED}")
-    return tools
+    return offered
 
 
 def executor_for(names: Sequence[str | Path], timeout: float | None) -> Executor:

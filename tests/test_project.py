@@ -16,6 +16,7 @@ from tooltune.training import options
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = [
+    "generate",
     "train",
     "eval",
     "toolformer",

@@ -22,11 +22,14 @@ class OverlapIndex:
         self._size = size
         self._counts: list[int] = []
         self._holders: dict[str, list[int]] = defaultdict(list)
-        for index, text in enumerate(texts):
-            shingles = _shingles(text, size)
-            self._counts.append(len(shingles))
-            for shingle in shingles:
-                self._holders[shingle].append(index)
+        for text in texts:
+            self.add(text)
+
+    def add(self, text: str) -> None:
+        shingles = _shingles(text, self._size)
+        for shingle in shingles:
+            self._holders[shingle].append(len(self._counts))
+        self._counts.append(len(shingles))
 
     def nearest(self, text: str, count: int) -> list[tuple[int, float]]:
         """The places of the closest texts, each with its overlap from 0 to 1."""

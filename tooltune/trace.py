@@ -83,6 +83,8 @@ class Trace:
     read_only: tuple[str, ...] = ()
     # In a preference pair, the reply to which the last turn is preferred.
     rejected: Turn | None = None
+    # How `generate` made it. `teacher` is the model that wrote its words.
+    synthetic: Json | None = field(default=None, repr=False, compare=False)
 
     @property
     def targets(self) -> list[int]:
@@ -118,6 +120,8 @@ class Trace:
             row |= {"prompt": messages[:-1], "chosen": messages[-1:], "rejected": rejected}
         else:
             row["messages"] = messages
+        if self.synthetic:
+            row["synthetic"] = self.synthetic
         for_tasks = {"free_arguments": self.free_arguments, "read_only": self.read_only}
         return row | {key: list(names) for key, names in for_tasks.items() if names}
 
@@ -133,6 +137,9 @@ class Reply:
     status: Literal["ok", "cut_off", "failed"] = "ok"
     # It failed because the prompt is past the model's context, so asking again would not help.
     too_long: bool = False
+    # What it cost, or 0 if that is not known.
+    prompt_tokens: int = field(default=0, repr=False, compare=False)
+    new_tokens: int = field(default=0, repr=False, compare=False)
 
     @property
     def has_words(self) -> bool:

@@ -2,6 +2,7 @@
 
 import argparse
 
+from tooltune.config import ModelConfig
 from tooltune.errors import UsageError
 from tooltune.generation.request import Sampling
 from tooltune.teaching import sample as sampling
@@ -20,7 +21,7 @@ def sample(arguments: argparse.Namespace) -> None:
         attempts=arguments.attempts,
         sampling=Sampling(arguments.max_new_tokens, arguments.temperature, seed=arguments.seed),
         batch_size=arguments.batch_size,
-        trust_remote_code=arguments.trust_remote_code,
+        model=ModelConfig(dtype=arguments.dtype, trust_remote_code=arguments.trust_remote_code),
         bfcl_dir=arguments.bfcl_dir,
     )
     sampling.sample(job)

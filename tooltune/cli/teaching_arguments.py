@@ -1,4 +1,4 @@
-"""The arguments of `sample`."""
+"""The arguments of `generate` and `sample`."""
 
 from pathlib import Path
 
@@ -6,6 +6,39 @@ from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command
 
 
 def add_teaching_commands(commands: Commands) -> None:
+    _add_generate(commands)
+    _add_sample(commands)
+
+
+def _add_generate(commands: Commands) -> None:
+    summary = "write checked traces and held-out tasks for your tools"
+    epilog = "Only tools marked read-only are run. Repeat the command to go on after a stop."
+    command = add_command(commands, "generate", "generate:generate", summary, epilog=epilog)
+    add = command.add_argument
+    add("tools", metavar="TOOLS", help=f"{TOOLS_HELP}; or a JSON file of schemas")
+    add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="tasks go to OUT.tasks.jsonl")
+    add("-n", type=count, default=300, help="traces to write (default: 300)")
+    add("--tasks", type=count, metavar="N", help="held-out tasks to write (default: a tenth of -n)")
+    add("--teacher", required=True, metavar="MODEL", help="ORG/NAME on the Hub, a folder, or its name at --endpoint")
+    add("--seeds", metavar="FILE", help="a few real traces, whose system prompt, conventions and values are followed")
+    add("--run-tools", action="store_true", help="run every tool, also those that change things")
+    add("--tool-timeout", type=count, default=30, metavar="SECONDS", help="for one call (default: 30)")
+    add("--judge", choices=["auto", "yes", "no"], default="auto", help="whether the teacher judges each trace")
+    add("--max-tokens", type=count, metavar="N", help="the most that the teacher may read and write in all")
+    add("--thinking-tokens", type=count, default=0, metavar="N", help="more room in each reply, to reason in")
+    add("--seed", type=int, default=0)
+    add = command.add_argument_group("a teacher at an endpoint").add_argument
+    add("--endpoint", metavar="URL", help="an OpenAI-compatible one, such as http://localhost:8080/v1")
+    add("--api-key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds its key")
+    add("--concurrency", type=count, default=8, metavar="N", help="requests under way at once (default: 8)")
+    add("--requests-per-minute", type=count, metavar="N")
+    add = command.add_argument_group("a local teacher").add_argument
+    add("--batch-size", type=count, default=48, metavar="N", help="replies written at once (default: 48)")
+    add("--dtype", default="auto", help="as model.dtype (default: auto)")
+    add("--trust-remote-code", action="store_true", help="let the model run its own code")
+
+
+def _add_sample(commands: Commands) -> None:
     summary = "try each task several times, and write the successes and preference pairs"
     epilog = "Repeat the command to go on after a stop, or with more attempts."
     add = add_command(commands, "sample", "teaching:sample", summary, epilog=epilog).add_argument
@@ -20,5 +53,6 @@ def add_teaching_commands(commands: Commands) -> None:
     add("--seed", type=int, default=0)
     add("--max-new-tokens", type=count, default=512, metavar="N", help="in one reply (default: 512)")
     add("--batch-size", type=count, default=32, metavar="N", help="attempts under way at once (default: 32)")
+    add("--dtype", default="auto", help="as model.dtype (default: auto)")
     add("--bfcl-dir", metavar="DIR", help="BFCL's data, for a machine with no package index")
     add("--trust-remote-code", action="store_true", help="let the base model run its own code")

@@ -16,7 +16,7 @@ from tooltune.errors import UsageError, first_line
 from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, make_format
 from tooltune.formats.base import DECODER, Frame, to_call
-from tooltune.generation.request import Policy, Request, Sampling
+from tooltune.generation.request import Policy, Request
 from tooltune.generation.shots import with_every_result
 from tooltune.messages import to_api_messages
 from tooltune.trace import Json, Reply
@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 
 # Reasoning models refuse these options. Each is sent until the endpoint objects to it, since other servers need it.
 _REFUSABLE = {
-    "max_tokens": "max_completion_tokens is sent instead. Its reasoning counts against eval.max_new_tokens",
+    "max_tokens": "max_completion_tokens is sent instead. Its reasoning counts against that limit",
     "temperature": "it samples at its own, and scores may vary from run to run",
     "top_p": "its own is used",
+    "seed": "a request that is repeated may get another reply",
+    "response_format": "only the prompt asks for JSON",
 }
 
 # How OpenAI, vLLM and llama.cpp word it.
@@ -38,6 +40,9 @@ class EndpointPolicy:
     """Sends the format's prompt as plain messages, or with `native_tools` sends `tools` and reads `tool_calls`."""
 
     collective = False
+    # What a message tells the user to correct.
+    url_setting = "eval.endpoint.url"
+    model_setting = "eval.endpoint.model"
 
     def __init__(self, config: EndpointConfig, target: TargetConfig, model: str, edition: int) -> None:
         self._config = config
@@ -80,9 +85,14 @@ class EndpointPolicy:
         else:
             conversation = _native_conversation(request, names, self._edition)
         try:
-            choice = self._complete(client, conversation, request.sampling)["choices"][0]
+            completion = self._complete(client, conversation, request)
+            choice = completion["choices"][0]
             text = self._without_key(choice["message"].get("content") or "")
             reply = self._fmt.parse(text) if self._fmt else _native_reply(text, choice["message"], names)
+            usage = completion.get("usage") or {}
+            reply = replace(
+                reply, prompt_tokens=usage.get("prompt_tokens", 0), new_tokens=usage.get("completion_tokens", 0)
+            )
         except openai.APIError as error:
             self._stop_if_misconfigured(error)
             too_long = isinstance(error, openai.BadRequestError) and bool(_PAST_THE_CONTEXT.search(error.response.text))
@@ -91,11 +101,12 @@ class EndpointPolicy:
             return Reply(self._describe(error), None, status="failed")
         return replace(reply, status="cut_off") if choice.get("finish_reason") == "length" else reply
 
-    def _complete(self, client: openai.OpenAI, conversation: Json, sampling: Sampling) -> Json:
+    def _complete(self, client: openai.OpenAI, conversation: Json, request: Request) -> Json:
         """The completion as plain JSON. A request is sent again without each option that the model refuses."""
         headers = {} if self._key else {"Authorization": openai.omit}
         while True:
-            options = _sampling_options(sampling, self._refused)
+            options = _options(request, self._refused)
+            self._before_request()
             try:
                 response = client.chat.completions.with_raw_response.create(
                     model=self._model, extra_headers=headers, **conversation, **options
@@ -110,6 +121,9 @@ class EndpointPolicy:
                 self._has_answered = True
                 return response.http_response.json()
 
+    def _before_request(self) -> None:
+        """For a subclass that keeps to a rate."""
+
     def _leave_out(self, option: str) -> None:
         with self._refusal_lock:
             if option not in self._refused:
@@ -123,10 +137,10 @@ class EndpointPolicy:
         if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
             raise UsageError(f"{url} refused the key ({said}). Put a valid one in {self._config.api_key_env}.")
         if isinstance(error, openai.NotFoundError):
-            raise UsageError(f"{url} answered {said}. Check eval.endpoint.url and eval.endpoint.model.")
+            raise UsageError(f"{url} answered {said}. Check {self.url_setting} and {self.model_setting}.")
         unreachable = isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError)
         if unreachable and not self._has_answered:
-            raise UsageError(f"Nothing answers at {url}. Start the server, or correct eval.endpoint.url.")
+            raise UsageError(f"Nothing answers at {url}. Start the server, or correct {self.url_setting}.")
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, openai.APIStatusError):
@@ -149,20 +163,26 @@ def _plain_format(target: TargetConfig, edition: int) -> ArrayFormat | None:
     return fmt
 
 
-def _sampling_options(sampling: Sampling, refused: frozenset[str]) -> Json:
+def _options(request: Request, refused: frozenset[str]) -> Json:
+    sampling = request.sampling
     limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
     options: Json = {"temperature": sampling.temperature, limit: sampling.max_new_tokens}
     if sampling.top_p < 1:
         options["top_p"] = sampling.top_p
     if sampling.seed is not None:
         options["seed"] = sampling.seed
+    if request.constraint and request.constraint.answer:
+        schema = {"name": "answer", "schema": request.constraint.answer}
+        options["response_format"] = {"type": "json_schema", "json_schema": schema}
     return {name: value for name, value in options.items() if name not in refused}
 
 
 def _refused_option(error: openai.APIStatusError, sent: Json) -> str | None:
     """The option that the error calls unsupported. A limit that is only too high for the context is not that."""
     said = error.response.text.lower()
-    if error.status_code not in (400, 422) or not re.search(r"support|deprecated|not (allowed|permitted)", said):
+    if error.status_code not in (400, 422) or not re.search(
+        r"support|deprecated|not (allowed|permitted)|unavailable", said
+    ):
         return None
     return next((option for option in _REFUSABLE if option in sent and option in said), None)
 

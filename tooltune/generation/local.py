@@ -98,6 +98,7 @@ class LocalPolicy:
         for stop in self.loaded.fmt.stop_texts:
             text = text.partition(stop)[0]
         reply = self.loaded.fmt.parse(text, request.listed_tools)
+        reply = replace(reply, prompt_tokens=len(row.prompt), new_tokens=len(row.new))
         return reply if row.status == "ok" else replace(reply, status="cut_off")
 
     def _chooser(self, request: Request) -> Chooser | None:

@@ -19,13 +19,20 @@ def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Ch
     record = Run.open(run).record if run and report and report.exists() else RunRecord()
     evaluations = [each for each in record.evals if each.epoch in (0, card.get("epoch"))]
     base = card["model"]["name"]
+    data = read_json(report) if report and report.exists() else {}
+    tags = ["tooltune", "function-calling", "lora"]
+    if checks.gguf:
+        tags.append("gguf")
+    if data.get("teachers"):
+        tags.append("synthetic-data")
     header = {
         "library_name": "transformers" if merged else "peft",
         **({"base_model": base} if "/" in base else {}),
         "pipeline_tag": "text-generation",
-        "tags": ["tooltune", "function-calling", "lora", *(["gguf"] if checks.gguf else [])],
+        "tags": tags,
     }
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
+    environment.filters["code"] = _as_code
     return environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8")).render(
         header=yaml.safe_dump(header, sort_keys=False),
         card=card,
@@ -35,11 +42,16 @@ def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Ch
         loader=loader,
         reads_date=card["target"]["name"] == "native" and "strftime_now" in card["frame"]["template"],
         sources=[_source(source) for source in record.inputs if source.trained_on],
-        report=read_json(report) if report and report.exists() else {},
+        report=data,
         scores={title: tables.score_rows(group) for title, group in tables.comparable(evaluations).items()},
         retention=retention.describe(record),
         versions=record.versions,
     )
+
+
+def _as_code(text: str) -> str:
+    """A name from the user's data, which must not end its span and become Markdown."""
+    return f"`{' '.join(text.replace('`', ' ').split())}`"
 
 
 def _source(source: InputRecord) -> dict[str, str]:

@@ -42,7 +42,7 @@ class SampleJob:
     attempts: int
     sampling: Sampling
     batch_size: int
-    trust_remote_code: bool
+    model: ModelConfig
     bfcl_dir: str | None
 
 
@@ -51,8 +51,7 @@ def sample(job: SampleJob) -> None:
     traces = ranks.each(lambda: read_tasks(job.tasks, job.tools, job.bfcl_dir))
     ranks.once(lambda: _check_outputs(job))
     ranks.once(lambda: warn_if_scored(traces, job.run))
-    model = ModelConfig(trust_remote_code=job.trust_remote_code)
-    spec = ranks.each(lambda: adapters.find(job.run, model, TargetConfig("auto")))
+    spec = ranks.each(lambda: adapters.find(job.run, job.model, TargetConfig("auto")))
     executor = ranks.each(lambda: executor_for([job.tools], job.tool_timeout) if job.tools else None)
     tasks = own_tasks(traces, executor)
 

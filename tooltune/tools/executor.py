@@ -1,5 +1,6 @@
 """Runs calls on the tools that the user named, wherever those live."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,9 @@ from tooltune.trace import Call, Json, Tool
 
 # Imports and downloads make a start slower than any call, so it gets at least this long.
 START_SECONDS = 60.0
+_ERROR = re.compile(
+    r"""\s*(\{\s*["']error["']\s*:\s*(?!["']{2}|null|None|false|\s)|(error|exception|traceback)\b)""", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,17 @@ class Result:
 
 def error_result(problem: str) -> Result:
     return Result(f"Error: {problem}", failed=True)
+
+
+def reads_as_error(result: str) -> bool:
+    """Many tools return their error as they would a result."""
+    return bool(_ERROR.match(result))
+
+
+def output_schemas_in(listed: Iterable[object]) -> dict[str, Json]:
+    """From the entries of an MCP tool list."""
+    described = [each for each in listed if isinstance(each, dict) and isinstance(each.get("outputSchema"), dict)]
+    return {each["name"]: each["outputSchema"] for each in described if "name" in each}
 
 
 def no_such_tool(name: str, offered: Iterable[str]) -> str:
@@ -57,6 +72,7 @@ class Provider(Protocol):
     name: str
     tools: tuple[Tool, ...]
     read_only: frozenset[str]
+    output_schemas: dict[str, Json]
     has_check: bool
     # Changes with what the tools would answer, as far as that can be seen from here.
     fingerprint: str

@@ -40,6 +40,7 @@ class PythonFile:
         self.name = file
         self.tools = request_tools(found)
         self.read_only = _marked_read_only(file, module, [tool.name for tool in self.tools])
+        self.output_schemas: dict[str, Json] = {}
         self.has_check = hasattr(module, contents.CHECK)
         self.fingerprint = file_digest(Path(str(module.__file__)))
         self._command = host_command(file)

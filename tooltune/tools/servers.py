@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 from tooltune.errors import UsageError, first_line
 from tooltune.files import digest, dumps
 from tooltune.messages import request_tools
-from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result
+from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result, output_schemas_in
 from tooltune.trace import Call, Json
 
 T = TypeVar("T")
@@ -80,7 +80,9 @@ class McpServer:
                 listed = connection.list_tools()
         except ToolsBroke as broke:
             raise UsageError(f"{broke}. Check its command or address.") from broke
-        self.tools = request_tools([tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in listed])
+        entries = [tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in listed]
+        self.tools = request_tools(entries)
+        self.output_schemas = output_schemas_in(entries)
         self.read_only = frozenset(tool.name for tool in listed if tool.annotations and tool.annotations.read_only_hint)
         self.fingerprint = digest([name, [tool.as_written() for tool in self.tools], sorted(self.read_only)])
 

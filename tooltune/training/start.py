@@ -58,10 +58,13 @@ def lineage(source: str, spec: ModelSpec) -> list[Json]:
     folder = Path(source).expanduser()
     run = next((each for each in (folder, folder.resolve().parent) if folder.is_dir() and is_run(each)), None)
     inputs = [each for each in Run.open(run).record.inputs if each.trained_on] if run else []
-    parent = {
+    parent: Json = {
         "name": None if folder.is_dir() else source,
         "sha256": weights_hash(spec),
         "method": spec.card.get("method", "sft") if spec.card else None,
         "public_data": {each.name: each.license for each in inputs if each.public},
     }
+    report = read_json(run / "data_report.json") if run and (run / "data_report.json").exists() else {}
+    if teachers := report.get("teachers"):
+        parent["teachers"] = list(teachers)
     return [*spec.card.get("lineage", ()), parent]

@@ -1,0 +1,33 @@
+"""`generate`."""
+
+import argparse
+
+from tooltune.errors import Stopped
+from tooltune.teaching.generate import command, sources
+
+
+def generate(arguments: argparse.Namespace) -> None:
+    job = command.GenerateJob(
+        tools=arguments.tools,
+        output=arguments.output,
+        traces=arguments.n,
+        tasks=arguments.tasks or max(1, arguments.n // 10),
+        teacher=arguments.teacher,
+        seeds=arguments.seeds,
+        run_tools=arguments.run_tools,
+        tool_timeout=arguments.tool_timeout,
+        judge=arguments.judge,
+        max_tokens=arguments.max_tokens,
+        thinking_tokens=arguments.thinking_tokens,
+        seed=arguments.seed,
+    )
+    if arguments.endpoint:
+        source = sources.at_endpoint(
+            job.teacher, arguments.endpoint, arguments.api_key_env, arguments.concurrency, arguments.requests_per_minute
+        )
+    else:
+        source = sources.local(job.teacher, arguments.dtype, arguments.trust_remote_code, arguments.batch_size)
+    try:
+        command.generate(job, source)
+    except KeyboardInterrupt:
+        raise Stopped("Stopped. The teacher's answers are saved, so repeat the command to go on.") from None

@@ -1,0 +1,1 @@
+"""`tooltune generate`: traces for a set of tools. The calls are planned first, and a teacher then finds the words."""

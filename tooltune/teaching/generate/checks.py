@@ -1,0 +1,139 @@
+"""Whether a message fits its plan. These checks need no model, so they hold for any teacher."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tooltune.teaching.generate.knowledge import Knowledge
+from tooltune.teaching.generate.plan import Detail, Exchange, Move
+from tooltune.teaching.generate.text import as_text, fields, identifiers, mentions, telling, without
+from tooltune.teaching.generate.toolbox import Action
+
+_NEGATION = re.compile(r"\b(no|not|never|without|cannot|unable|off|false)\b|n['’]t\b", re.IGNORECASE)
+_FAILURE = re.compile(r"\b(not|no|cannot|unable|fail\w*|error|invalid|unknown)\b|n['’]t\b", re.IGNORECASE)
+_REFUSAL = re.compile(r"\b(cannot|unable|not able|can['’]t|don['’]t have)\b", re.IGNORECASE)
+_POINTER = re.compile(r"\b(it|its|that|this|the|their|them|they|his|her|same|those|there|too|also)\b", re.IGNORECASE)
+_FIRST = re.compile(r"\b(first|top|latest|newest|most recent)\b", re.IGNORECASE)
+# Left over from a brief, or a place for a value that was not filled in.
+_NOT_A_MESSAGE = re.compile(r"\n|ask to\b|\b(Done|Tried|Result|Missing):|do not give|[\[\]{}<>()]", re.IGNORECASE)
+_QUOTED = re.compile(r'["“][^"”]*\w[^"”]*["”]|(?<!\w)\'[^\']*\w[^\']*\'(?!\w)')
+_ACKNOWLEDGEMENTS = {"ok", "success", "successful", "done", "true"}
+# A result with more values than this is summed up, and need not be repeated.
+_FEW_VALUES = 4
+
+
+@dataclass(frozen=True)
+class Fault:
+    reason: str
+    detail: str = ""
+
+
+class Checks:
+    """`spare_words` is how many words a message may have that neither the plan nor the tools account for.
+
+    A weak teacher's own words are where it invents. One that also judges may have any number.
+    """
+
+    def __init__(self, knowledge: Knowledge, spare_words: int) -> None:
+        self._known = knowledge
+        self._spare_words = spare_words
+
+    def of_user(self, text: str, exchange: Exchange, earlier: str) -> Fault | None:
+        """`earlier` is all the text of the conversation so far."""
+        return next(self._user_faults(text, exchange, earlier), None)
+
+    def of_assistant(self, text: str, exchange: Exchange, earlier: str) -> Fault | None:
+        return next(self._assistant_faults(text, exchange, earlier), None)
+
+    def _user_faults(self, text: str, exchange: Exchange, earlier: str) -> Iterator[Fault]:
+        rest = without(text, exchange.values)
+        if not text or _NOT_A_MESSAGE.search(rest):
+            yield Fault("not_a_message", "it is empty, cut off, or a copy of the brief")
+        if exchange.move in (Move.OFF_TOPIC, Move.CHAT):
+            if tool := self._known.wordings.names_another([], text):
+                yield Fault("wrong_request", f"it may ask for {tool}")
+            return
+        for detail in exchange.details:
+            if not _is_said(detail, text):
+                yield Fault("ungrounded_argument", f"{detail.argument.full_name} is not in the user's words")
+        yield from self._other_values(rest, exchange, earlier)
+        if exchange.move in (Move.REQUEST, Move.FOLLOW_UP):
+            yield from self._other_requests(rest, exchange)
+        expected = self._known.wordings.vocabulary(exchange.tools) | telling(" ".join(w.goal for w in exchange.wishes))
+        spare = self._spare_words // 2 if exchange.missing else self._spare_words
+        if len(own := telling(rest) - expected) > spare:
+            yield Fault("invented_value", f"it brings in: {', '.join(sorted(own))}")
+
+    def _other_values(self, rest: str, exchange: Exchange, earlier: str) -> Iterator[Fault]:
+        """A value that the calls would have had to use."""
+        for value in [*identifiers(rest), *_QUOTED.findall(rest)]:
+            if not mentions(earlier, value.strip("\"'“”")):
+                yield Fault("invented_value", f"{value} is not in the plan")
+        purposes = " ".join(self._known.wordings.goals[tool][0] for tool in exchange.tools)
+        used = [as_text(value) for action in exchange.actions for value in action.call.arguments.values()]
+        for argument in (each for tool in exchange.tools for each in self._known.toolbox.arguments[tool]):
+            for choice in (as_text(each) for each in argument.choices if not isinstance(each, bool)):
+                words = [choice, argument.meanings.get(choice, choice)]
+                if choice not in used and any(mentions(rest, each) and not mentions(purposes, each) for each in words):
+                    yield Fault("invented_value", f"{argument.full_name}={choice} is not in the plan")
+
+    def _other_requests(self, rest: str, exchange: Exchange) -> Iterator[Fault]:
+        wordings = self._known.wordings
+        for wish in exchange.wishes:
+            if not wordings.is_asked_for(wish.tool, wish.goal, rest):
+                yield Fault("wrong_request", f"it does not ask for {wish.tool}")
+            if wish.referred and not _POINTER.search(rest):
+                yield Fault("ungrounded_argument", "it does not point to what was spoken of")
+            if any("first" in how for how in wish.referred.values()) and not _FIRST.search(rest):
+                yield Fault("ungrounded_argument", "it does not say which of the results is meant")
+        if tool := wordings.names_another(exchange.tools, rest):
+            yield Fault("wrong_request", f"it may also ask for {tool}")
+
+    def _assistant_faults(self, text: str, exchange: Exchange, earlier: str) -> Iterator[Fault]:
+        known = [value for action in exchange.actions for _, value in fields(action.result)] + exchange.values
+        rest = without(text, known)
+        if not text or _NOT_A_MESSAGE.search(re.sub("[()]", "", rest)):
+            yield Fault("not_a_message", "it is empty, cut off, or a copy of the brief")
+        choices = " ".join(map(as_text, exchange.missing.choices if exchange.missing else ()))
+        for value in identifiers(text):
+            if value.casefold() not in f"{earlier} {choices}".casefold():
+                yield Fault("untrue_answer", f"{value} is in no result")
+        if exchange.move is Move.OFF_TOPIC and not _REFUSAL.search(text):
+            yield Fault("untrue_answer", "it does not decline")
+        if exchange.missing and not (text.endswith("?") and telling(exchange.missing.label) <= telling(text)):
+            yield Fault("untrue_answer", f"it does not ask for the {exchange.missing.label}")
+        if exchange.actions:
+            yield from _untrue_to_results(text, rest, exchange, earlier)
+        expected = telling(f"{earlier} {choices}") | self._known.wordings.vocabulary(exchange.tools)
+        if len(own := telling(text) - expected) > self._spare_words:
+            yield Fault("untrue_answer", f"it brings in: {', '.join(sorted(own))}")
+
+
+def _is_said(detail: Detail, text: str) -> bool:
+    if isinstance(detail.words, bool):
+        is_named = bool(telling(detail.argument.label) & telling(text))
+        return is_named and detail.words != bool(_NEGATION.search(text))
+    return all(mentions(text, value) for value in detail.spelled_out)
+
+
+def _untrue_to_results(text: str, rest: str, exchange: Exchange, earlier: str) -> Iterator[Fault]:
+    if exchange.failure:
+        if not _FAILURE.search(text):
+            yield Fault("untrue_answer", "it does not say that the call failed")
+        return
+    results = " ".join(action.result for action in exchange.to_report)
+    if _FAILURE.search(rest) and not re.search(r"\b(no|not|none|nothing|false|null|0)\b|\[\]", results, re.IGNORECASE):
+        yield Fault("untrue_answer", "it denies what the results do not")
+    for action in exchange.to_report:
+        if left_out := _not_reported(action, text):
+            yield Fault("untrue_answer", f"it leaves out {left_out}")
+
+
+def _not_reported(action: Action, text: str) -> str | None:
+    values = [value for _, value in fields(action.result) if not isinstance(value, bool)]
+    news = [value for value in values if as_text(value).casefold() not in _ACKNOWLEDGEMENTS]
+    is_brief = action.result.lstrip().startswith(("{", "[")) and len(news) <= _FEW_VALUES
+    if is_brief:
+        return next((as_text(value) for value in news if " " not in as_text(value) and not mentions(text, value)), None)
+    found = telling(action.result)
+    return None if not found or found & telling(text) else "the result"

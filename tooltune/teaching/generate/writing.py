@@ -1,0 +1,147 @@
+"""Has the teacher put a plan into words, one message at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from random import Random
+
+from tooltune.teaching.generate import briefs, prompts
+from tooltune.teaching.generate.checks import Checks, Fault
+from tooltune.teaching.generate.knowledge import Knowledge
+from tooltune.teaching.generate.plan import Detail, Exchange, Move, Plan, Wish
+from tooltune.teaching.generate.prompts import PROMPTS
+from tooltune.teaching.generate.seeds import Example
+from tooltune.teaching.generate.teacher import Asking, Question, ask_for_value
+from tooltune.teaching.generate.text import mentions, pattern_of
+from tooltune.teaching.generate.thoughts import thought_before_answer, thought_before_step
+from tooltune.trace import Turn
+
+_ATTEMPTS = 3
+_MOST_SEED_EXAMPLES = 6
+
+
+@dataclass
+class Written:
+    """With a fault, `turns` end on the message that has it."""
+
+    plan: Plan
+    turns: list[Turn] = field(default_factory=list)
+    fault: Fault | None = None
+
+    @property
+    def text(self) -> str:
+        return " ".join(f"{turn.content} {' '.join(map(briefs.arguments_text, turn.calls))}" for turn in self.turns)
+
+
+class Writer:
+    def __init__(self, knowledge: Knowledge, judges: bool) -> None:
+        self._known = knowledge
+        self._judges = judges
+        self._checks = Checks(knowledge, spare_words=100 if judges else 3)
+        self._seed_examples = list(self._from_seeds())[:_MOST_SEED_EXAMPLES]
+
+    def write(self, plan: Plan, rng: Random, held_out: bool) -> Asking[Written]:
+        written = Written(plan, list(self._known.seeds.system))
+        for exchange in plan.exchanges:
+            yield from self._exchange(exchange, written, rng, held_out)
+            if written.fault:
+                return written
+        if self._judges and not (yield from self._is_approved(written)):
+            written.fault = Fault("judged_wrong", "the teacher finds that the user asks for other calls")
+        return written
+
+    def _exchange(self, exchange: Exchange, written: Written, rng: Random, held_out: bool) -> Asking[None]:
+        ask = partial(self._for_user, exchange, rng, held_out)
+        check = partial(self._checks.of_user, exchange=exchange, earlier=written.text)
+        text, written.fault = yield from _attempts(ask, check)
+        written.turns.append(Turn("user", _spelled_as_planned(text, exchange)))
+        if written.fault:
+            return
+        for number, step in enumerate(exchange.steps):
+            calls = tuple(action.call for action in step)
+            written.turns.append(Turn("assistant", calls=calls, thought=thought_before_step(exchange, number, rng)))
+            written.turns += [Turn("tool", action.result, failed=action.failed) for action in step]
+        ask = partial(self._for_assistant, exchange, text, rng)
+        check = partial(self._checks.of_assistant, exchange=exchange, earlier=written.text)
+        text, written.fault = yield from _attempts(ask, check)
+        written.turns.append(Turn("assistant", text, thought=thought_before_answer(exchange, rng)))
+
+    def _for_user(self, exchange: Exchange, rng: Random, held_out: bool) -> Question:
+        job = PROMPTS[exchange.move]
+        style = rng.choice(list(job["held_out_styles" if held_out else "styles"].values()))
+        system = f"{job['system']} {style['tone']}"
+        examples = list(zip(job["briefs"], style["messages"], strict=True))
+        is_plain_request = exchange.move is Move.REQUEST and not exchange.missing
+        if is_plain_request and self._seed_examples and not held_out and rng.random() < 0.2:
+            system = job["system"]
+            examples = self._seed_examples
+        brief = briefs.for_user(exchange)
+        return Question(prompts.few_shot(system, examples, brief), 30 + len(brief) // 3, 0.8, rng.getrandbits(31))
+
+    def _for_assistant(self, exchange: Exchange, request: str, rng: Random) -> Question:
+        if exchange.missing:
+            job, brief = "question", briefs.for_question(exchange.wishes[0], exchange.missing)
+        elif exchange.actions:
+            job = "failure" if exchange.failure else "answer"
+            brief = briefs.for_answer(exchange.to_report, self._known.toolbox)
+        else:
+            job, brief = ("refusal" if exchange.move is Move.OFF_TOPIC else "chat_reply"), request
+        return Question(prompts.for_job(job, brief), 40 + len(brief) // 8, 0.4, rng.getrandbits(31))
+
+    def _is_approved(self, written: Written) -> Asking[bool]:
+        lines = []
+        for turn in written.turns[len(self._known.seeds.system) :]:
+            lines += [f"Call: {call.name}({briefs.arguments_text(call)})" for call in turn.calls]
+            lines += [f"{turn.role.capitalize()}: {turn.content[:300]}"] if turn.content else []
+        question = prompts.for_verdict(prompts.listing(self._known.toolbox.tools.values()), "\n".join(lines))
+        return bool((yield from ask_for_value(question)))
+
+    def _from_seeds(self) -> Iterator[tuple[str, str]]:
+        """The seeds' first requests, each with the brief from which it could have been written."""
+        for example in self._known.seeds.examples:
+            if example.opens and example.actions and not any(action.failed for action in example.actions):
+                yield briefs.for_user(Exchange(Move.REQUEST, self._wishes(example))), example.request
+
+    def _wishes(self, example: Example) -> tuple[Wish, ...]:
+        lookups = {link.source for link in self._known.links if self._known.is_lookup(link)}
+        wishes: dict[str, Wish] = {}
+        details: list[Detail] = []
+        for action in example.actions:
+            tool = action.call.name
+            for argument in self._known.toolbox.arguments[tool]:
+                value = action.call.arguments.get(argument.name)
+                said = [each for each in (value, argument.meanings.get(str(value))) if mentions(example.request, each)]
+                details += [Detail(argument, words) for words in said[:1]]
+            if tool not in lookups or action is example.actions[-1]:
+                earlier = wishes[tool].details if tool in wishes else ()
+                wishes[tool] = Wish(self._known.wordings.goals[tool][0], tool, (*earlier, *details))
+                details = []
+        return tuple(wishes.values())
+
+
+def _attempts(ask: Callable[[], Question], check: Callable[[str], Fault | None]) -> Asking[tuple[str, Fault | None]]:
+    """The first message that passes, or else the last with its fault."""
+    for _ in range(_ATTEMPTS):
+        text = yield ask()
+        if text.count('"') == 2 and text.startswith('"') and text.endswith('"'):
+            text = text[1:-1]
+        if (fault := check(text)) is None:
+            break
+    return text, fault
+
+
+def _spelled_as_planned(text: str, exchange: Exchange) -> str:
+    """A free value must be copied letter for letter. One of a few choices may be in any case, as users write it."""
+    for detail in exchange.details:
+        for value in detail.spelled_out:
+            if isinstance(value, str) and not detail.argument.choices:
+                text = pattern_of(value).sub(value.replace("\\", r"\\"), text)
+    return text
+
+
+def can_judge() -> Asking[bool]:
+    """Whether the teacher tells right calls from wrong ones in a few known cases."""
+    for conversation, is_right in PROMPTS["judge"]["trials"]:
+        if (yield from ask_for_value(prompts.for_verdict(PROMPTS["judge"]["tools"], conversation))) is not is_right:
+            return False
+    return True
