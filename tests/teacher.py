@@ -91,7 +91,7 @@ class Teacher:
         if job == "question":
             return f"What is the {re.search(r'Missing: ([a-z ]+)', brief)[1].strip()}?"
         if job == "values":
-            return {"value": VALUES.get(re.search(r"Argument: (\w+)", brief)[1], [])}
+            return {"value": VALUES.get(re.search(r"examples of the ([a-z ]+)", brief)[1].replace(" ", "_"), [])}
         if job == "result":
             return {"value": {"order_id": rng.randrange(700, 799)} if "order_seeds" in brief else {"ok": True}}
         if job == "judge":
@@ -110,6 +110,6 @@ def _as_message(brief, job):
     if job == "chat":
         return "thanks" if "hank" in brief else "hello"
     brief = re.sub(r"\n\(Do not give.*", "", brief)
-    brief = re.sub(r"\n[a-z ]+: \(.*\)", " for that one", brief)
+    brief = re.sub(r"\nfor: .*", " for that one", brief)
     brief = re.sub(r"\n([a-z ]+): yes", r" \1", brief)
     return re.sub(r"(^|\n)[a-z ]+: ", " ", brief.replace("\nThen ask to: ", " and ").replace("Ask to: ", ""))

@@ -6,7 +6,7 @@ from typing import Any
 from tooltune.teaching.generate.arguments import Argument
 from tooltune.teaching.generate.plan import Exchange, Move, Wish
 from tooltune.teaching.generate.prompts import purpose
-from tooltune.teaching.generate.text import as_text, spoken
+from tooltune.teaching.generate.text import as_text, spoken, to_repeat
 from tooltune.teaching.generate.toolbox import Action, Toolbox
 from tooltune.trace import Call
 
@@ -22,7 +22,7 @@ def for_user(exchange: Exchange) -> str:
     lines = []
     for number, wish in enumerate(exchange.wishes):
         lines.append(f"{'Then ask' if number else 'Ask'} to: {wish.goal}")
-        lines += [f"{spoken(name)}: ({how})" for name, how in wish.referred.items()]
+        lines += [f"for: {how} {spoken(name).removesuffix(' id')}" for name, how in wish.referred.items()]
         lines += _detail_lines(wish)
     if exchange.missing:
         lines.append(f"(Do not give the {exchange.missing.label}.)")
@@ -55,6 +55,8 @@ def for_answer(actions: list[Action], toolbox: Toolbox) -> str:
         what = f"{purpose(toolbox.tools[action.call.name])} ({arguments_text(action.call)})"
         lines.append(f"{'Tried' if action.failed else 'Done'}: {what}")
         lines.append(f"Result: {_on_one_line(action.result)[:_SHOWN]}")
+    if news := [value for action in actions if not action.failed for value in to_repeat(action.result)]:
+        lines.append(f"Mention: {', '.join(news)}")
     return "\n".join(lines)
 
 

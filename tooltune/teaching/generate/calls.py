@@ -95,7 +95,7 @@ class CallPlanner:
         value = self.field(link, source)
         is_alone = sum(key == link.key for key, _ in fields(source.result)) == 1
         shared = self.shared(source.call, link.target)
-        how = "that one" if is_alone else f"the first {link.key.lower()} of those"
+        how = "that" if is_alone else "the first"
         pointed_to = referred | dict.fromkeys(shared, "the same") | {link.argument: how}
         return (yield from self.direct(link.target, shared | given | {link.argument: value}, pointed_to))
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tooltune.teaching.generate.arguments import Argument
 from tooltune.teaching.generate.knowledge import Knowledge
 from tooltune.teaching.generate.plan import Detail, Exchange, Move
-from tooltune.teaching.generate.text import as_text, fields, identifiers, mentions, telling, without
+from tooltune.teaching.generate.text import as_text, fields, identifiers, mentions, telling, to_repeat, without
 from tooltune.teaching.generate.toolbox import Action
 
 _NEGATION = re.compile(r"\b(no|not|never|without|cannot|unable|off|false)\b|n['’]t\b", re.IGNORECASE)
@@ -15,11 +16,19 @@ _REFUSAL = re.compile(r"\b(cannot|unable|not able|can['’]t|don['’]t have)\b"
 _POINTER = re.compile(r"\b(it|its|that|this|the|their|them|they|his|her|same|those|there|too|also)\b", re.IGNORECASE)
 _FIRST = re.compile(r"\b(first|top|latest|newest|most recent)\b", re.IGNORECASE)
 # Left over from a brief, or a place for a value that was not filled in.
-_NOT_A_MESSAGE = re.compile(r"\n|ask to\b|\b(Done|Tried|Result|Missing):|do not give|[\[\]{}<>()]", re.IGNORECASE)
+_NOT_A_MESSAGE = re.compile(
+    r"\n|ask to\b|\b(Done|Tried|Result|Mention|Missing|Decline|for):|do not give|[\[\]{}<>()]", re.IGNORECASE
+)
 _QUOTED = re.compile(r'["“][^"”]*\w[^"”]*["”]|(?<!\w)\'[^\']*\w[^\']*\'(?!\w)')
-_ACKNOWLEDGEMENTS = {"ok", "success", "successful", "done", "true"}
-# A result with more values than this is summed up, and need not be repeated.
-_FEW_VALUES = 4
+# A weak teacher often writes the user's message as if the thing were done, or as if it were the assistant.
+_STATES = re.compile(r"\b(is|are|was|were|been|exists?)\b|\w{3}ed([.!]|$)|^\w{3,}ing |for \w+ing\b", re.IGNORECASE)
+_ASKS = re.compile(
+    r"\?|\b(please|pls|kindly|needs?|want|like|wish|request|should|can|could|if|whether|what|which|who|how|it)\b",
+    re.IGNORECASE,
+)
+_AS_ASSISTANT = re.compile(
+    r"\b(I['’]ll|I will|I['’]m here|here to help|help you|you (should|need|want))\b", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,8 @@ class Checks:
         rest = without(text, exchange.values)
         if not text or _NOT_A_MESSAGE.search(rest):
             yield Fault("not_a_message", "it is empty, cut off, or a copy of the brief")
+        if _AS_ASSISTANT.search(rest):
+            yield Fault("not_a_message", "it speaks as the assistant")
         if exchange.move in (Move.OFF_TOPIC, Move.CHAT):
             if tool := self._known.wordings.names_another([], text):
                 yield Fault("wrong_request", f"it may ask for {tool}")
@@ -79,8 +90,11 @@ class Checks:
 
     def _other_requests(self, rest: str, exchange: Exchange) -> Iterator[Fault]:
         wordings = self._known.wordings
+        if _STATES.search(rest) and not _ASKS.search(rest):
+            yield Fault("wrong_request", "it states something, and asks for nothing")
         for wish in exchange.wishes:
-            if not wordings.is_asked_for(wish.tool, wish.goal, rest):
+            has_own_choice = any(wordings.belongs_to_one_tool(detail.argument) for detail in wish.details)
+            if not has_own_choice and not wordings.is_asked_for(wish.tool, wish.goal, rest):
                 yield Fault("wrong_request", f"it does not ask for {wish.tool}")
             if wish.referred and not _POINTER.search(rest):
                 yield Fault("ungrounded_argument", "it does not point to what was spoken of")
@@ -100,13 +114,19 @@ class Checks:
                 yield Fault("untrue_answer", f"{value} is in no result")
         if exchange.move is Move.OFF_TOPIC and not _REFUSAL.search(text):
             yield Fault("untrue_answer", "it does not decline")
-        if exchange.missing and not (text.endswith("?") and telling(exchange.missing.label) <= telling(text)):
+        if exchange.missing and not self._asks_for(exchange.missing, exchange, text):
             yield Fault("untrue_answer", f"it does not ask for the {exchange.missing.label}")
         if exchange.actions:
             yield from _untrue_to_results(text, rest, exchange, earlier)
         expected = telling(f"{earlier} {choices}") | self._known.wordings.vocabulary(exchange.tools)
         if len(own := telling(text) - expected) > self._spare_words:
             yield Fault("untrue_answer", f"it brings in: {', '.join(sorted(own))}")
+
+    def _asks_for(self, missing: Argument, exchange: Exchange, text: str) -> bool:
+        """Where the tools have one argument, the question need not use its name."""
+        is_alone = sum(len(self._known.toolbox.arguments[tool]) for tool in exchange.tools) == 1
+        is_named = telling(missing.label) <= telling(text)
+        return text.endswith("?") and (is_named or (is_alone and text.startswith(("What", "Which"))))
 
 
 def _is_said(detail: Detail, text: str) -> bool:
@@ -130,10 +150,9 @@ def _untrue_to_results(text: str, rest: str, exchange: Exchange, earlier: str) -
 
 
 def _not_reported(action: Action, text: str) -> str | None:
-    values = [value for _, value in fields(action.result) if not isinstance(value, bool)]
-    news = [value for value in values if as_text(value).casefold() not in _ACKNOWLEDGEMENTS]
-    is_brief = action.result.lstrip().startswith(("{", "[")) and len(news) <= _FEW_VALUES
-    if is_brief:
-        return next((as_text(value) for value in news if " " not in as_text(value) and not mentions(text, value)), None)
+    if wanted := to_repeat(action.result):
+        return next((value for value in wanted if not mentions(text, value)), None)
+    if action.result.lstrip().startswith(("{", "[")) and len(fields(action.result)) <= 1:
+        return None
     found = telling(action.result)
     return None if not found or found & telling(text) else "the result"

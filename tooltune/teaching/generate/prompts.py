@@ -39,17 +39,17 @@ def listing(tools: Iterable[Tool]) -> str:
 
 
 def for_values(tool: Tool, argument: Argument, known: list[Any], system: Sequence[Turn], seed: int) -> Question:
-    kind = argument.schema.get("type", "any")
-    shape = dumps(argument.schema)[:600] if kind in ("array", "object") or "pattern" in argument.schema else kind
-    lines = [f"Setting: {turn.content[:200]}" for turn in system]
-    lines += [
-        f"Tool: {tool.name}. {purpose(tool)}",
-        f"Argument: {argument.name} ({shape}) {argument.description[:300]}",
-    ]
-    if known:
-        lines.append(f"Known values: {', '.join(map(dumps, known))}")
-    turns = for_job("values", "\n".join(line.strip() for line in lines))
-    return Question(turns, 160, 1.0, seed, holding(argument.schema, 8))
+    kind = argument.schema.get("type", "string")
+    is_complex = kind in ("array", "object") or "pattern" in argument.schema
+    such_as = f", such as {', '.join(map(dumps, known))}" if known else ""
+    lines = [turn.content[:200] for turn in system]
+    lines.append(f"A user wants to: {purpose(tool)}")
+    lines.append(f"List examples of the {argument.label}{such_as}. {argument.description[:300]}".strip())
+    if is_complex or kind != "string":
+        lines.append(f"Form: {dumps(argument.schema)[:600] if is_complex else kind}")
+    return Question(
+        for_job("values", "\n".join(lines)), 160 if is_complex else 90, 0.9, seed, holding(argument.schema, 6)
+    )
 
 
 def for_goals(tool: Tool, seed: int) -> Question:

@@ -9,7 +9,7 @@ request:
     - "Ask to: Renew a loan\nloan id: 5821"
     - "Ask to: Book a table\nrestaurant: \"Casa Verde\"\nguests: 4"
     - "Ask to: Show a member's fines\ncard: LC-204 and LC-977"
-    - "Ask to: Create a playlist\nname: \"Road trip\"\nThen ask to: Share a playlist\nplaylist id: (that one)\nperson: maya"
+    - "Ask to: Create a playlist\nname: \"Road trip\"\nThen ask to: Share a playlist\nfor: that playlist\nperson: maya"
     - "Ask to: Cancel a booking\n(Do not give the booking id.)"
   # One message for each brief above. The held-out tasks have styles of their own.
   styles:
@@ -89,12 +89,12 @@ request:
 
 follow_up:
   system: >-
-    You write a user's next message in a chat with an assistant. Follow the brief. What is in brackets has been spoken
-    of, so only point to it. Copy every other value exactly, and add nothing. Write only the message.
+    You write a user's next message in a chat with an assistant. Follow the brief. Only point to what has been spoken
+    of. Copy every value exactly, and add nothing. Write only the message.
   briefs:
-    - "Ask to: Renew a loan\nloan id: (the same)"
-    - "Ask to: Share a playlist\nplaylist id: (that one)\nperson: maya"
-    - "Ask to: Show a member's fines\ncard: (the same)"
+    - "Ask to: Renew a loan\nfor: the same loan"
+    - "Ask to: Share a playlist\nfor: that playlist\nperson: maya"
+    - "Ask to: Show a member's fines\nfor: the same card"
     - "Ask to: Book a table\nrestaurant: \"Casa Verde\"\nguests: 4"
   styles:
     order:
@@ -166,7 +166,7 @@ chat:
     formal: {tone: It is formal., messages: [Good afternoon to you., I am much obliged., That will be all for now.]}
 
 small_talk:
-  alone: [Say hello, Wish a good morning, Ask how the assistant is, Ask if anyone is there]
+  alone: [Say hello, Wish a good morning, Say hi, Say good evening]
   after: [Thank the assistant, Say that this helped, Say that nothing more is needed, Say thanks and goodbye]
 
 answer:
@@ -176,11 +176,11 @@ answer:
   examples:
     - - "Done: Renew a loan (loan id: 5821)\nResult: {\"ok\": true}"
       - Loan 5821 is renewed.
-    - - "Done: Get a book's shelf (isbn: 0451)\nResult: {\"shelf\": \"B7\", \"copies\": 2}"
+    - - "Done: Get a book's shelf (isbn: 0451)\nResult: {\"shelf\": \"B7\", \"copies\": 2}\nMention: B7, 2"
       - Book 0451 is on shelf B7, and there are 2 copies.
-    - - "Done: Create a playlist (name: \"Road trip\")\nResult: {\"playlist_id\": 93}\nDone: Share a playlist (playlist id: 93, person: maya)\nResult: {\"ok\": true}"
-      - I created "Road trip" as playlist 93 and shared it with maya.
-    - - "Done: Show a member's fines (card: LC-204)\nResult: {\"fines\": 0}\nDone: Show a member's fines (card: LC-977)\nResult: {\"fines\": 12}"
+    - - "Done: Create a playlist (name: \"Road trip\")\nResult: {\"playlist_id\": \"PL-93\"}\nDone: Share a playlist (playlist id: PL-93, person: maya)\nResult: {\"ok\": true}\nMention: PL-93"
+      - I created "Road trip" as playlist PL-93 and shared it with maya.
+    - - "Done: Show a member's fines (card: LC-204)\nResult: {\"fines\": 0}\nDone: Show a member's fines (card: LC-977)\nResult: {\"fines\": 12}\nMention: 0, 12"
       - LC-204 has 0 in fines, and LC-977 has 12.
 
 failure:
@@ -199,11 +199,12 @@ question:
     - ["Task: Create a playlist\nMissing: name", "Sure. What name should the playlist have?"]
 
 refusal:
-  system: You write an assistant's one short sentence, which says that it cannot do what the user asks.
+  system: You write an assistant's one short sentence, which says that it cannot do what the user asks. Never answer.
   examples:
-    - [Renew my library books., "Sorry, I can't renew books."]
-    - ["Is there a free table at Casa Verde?", "I don't have a tool for that, so I can't check tables."]
-    - [Play some jazz, "I'm not able to play music from here."]
+    - ["Decline: Renew my library books.", "Sorry, I can't renew books."]
+    - ["Decline: Is there a free table at Casa Verde?", "I don't have a tool for that, so I can't check tables."]
+    - ["Decline: Play some jazz", "I'm not able to play music from here."]
+    - ["Decline: Who wrote Middlemarch?", "I can't look up authors, I'm afraid."]
 
 chat_reply:
   system: You write an assistant's one short, friendly reply.
@@ -213,12 +214,16 @@ chat_reply:
     - ["No, that's all", "Alright, have a good day."]
 
 values:
-  system: You propose varied, realistic values for an argument of a tool, as real users would give them. Answer in JSON.
+  system: You list short, realistic values that users would type, each about something else. Answer in JSON.
   examples:
-    - - "Tool: create_playlist. Create a playlist\nArgument: name (string)"
-      - '{"value": ["Road trip", "Sunday jazz", "Songs for running", "Dinner party", "Focus", "Best of the nineties"]}'
-    - - "Tool: book_table. Book a table\nArgument: guests (integer)\nKnown values: 4"
+    - - "You run a music player.\nA user wants to: Create a playlist\nList examples of the name, such as \"Road trip\"."
+      - '{"value": ["Sunday jazz", "Running songs", "Dinner party", "Focus", "Nineties hits", "Rainy days"]}'
+    - - "A user wants to: Book a table\nList examples of the guests.\nForm: integer"
       - '{"value": [2, 6, 3, 10, 5, 8]}'
+    - - "You run a library.\nA user wants to: Find a book\nList examples of the topic."
+      - '{"value": ["gardening", "Roman history", "learning Spanish", "sea birds", "chess openings", "baking bread"]}'
+    - - "You run a restaurant.\nA user wants to: Cancel a booking\nList examples of the reason."
+      - '{"value": ["fell ill", "train was late", "booked twice", "change of plans", "no babysitter", "wrong date"]}'
 
 goals:
   system: You list different everyday ways to ask for what a tool does. Use other verbs, and no values. Answer in JSON.

@@ -22,6 +22,9 @@ _COMMON = """
     thing think titled today try use want way wondering work
 """
 _LINE = re.compile(r"^[ \t]*([A-Za-z][\w ]{0,30}):[ \t]+['\"]?(\S.{0,80}?)['\"]?[ \t]*$", re.MULTILINE)
+_ACKNOWLEDGEMENTS = {"ok", "success", "successful", "done", "true"}
+# A result with more values than this is summed up, and need not be repeated.
+_FEW_VALUES = 4
 _TOKEN = re.compile(r"[\w/~][\w@./~-]*\w|\w")
 
 
@@ -95,3 +98,11 @@ def fields(result: str) -> list[tuple[str, Any]]:
         return list(leaves(json.loads(result)))
     except (ValueError, RecursionError):
         return _LINE.findall(result)
+
+
+def to_repeat(result: str) -> list[str]:
+    """The values of a brief JSON result, which an answer must give as they are."""
+    values = [as_text(value) for _, value in fields(result) if not isinstance(value, bool)]
+    news = [value for value in values if value.casefold() not in _ACKNOWLEDGEMENTS]
+    is_brief = result.lstrip().startswith(("{", "[")) and len(news) <= _FEW_VALUES
+    return [value for value in news if " " not in value] if is_brief else []

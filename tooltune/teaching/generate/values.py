@@ -15,7 +15,9 @@ from tooltune.teaching.generate.text import as_text, fields, leaves, telling, to
 from tooltune.teaching.generate.toolbox import Action, Toolbox, redrawn
 from tooltune.trace import Call, Json
 
-_PROPOSALS = 4
+_PROPOSALS = 6
+# Values of one argument that may share a word.
+_MOST_ALIKE = 2
 # Calls to a real tool, for one argument and one kind of candidate.
 _MOST_TRIALS = 40
 _LONGEST_VALUE = 100
@@ -37,6 +39,7 @@ class Values:
 
     def gather(self, teacher: Teacher, seed: int) -> None:
         kinds = list(dict.fromkeys(self._first_like(each) for each in self._all if not each.choices))
+        kinds = [each for each in kinds if not (each.is_identifier and self._known(each))]
         jobs = [self._proposal(each, seed + number) for each in kinds for number in range(_PROPOSALS)]
         proposed = [pair for pairs in teacher.finish(jobs) for pair in pairs]
         rng = Random(seed)
@@ -60,18 +63,25 @@ class Values:
         calls = [action.call for action in self._seeds.actions if not action.failed and action.call.name in tools]
         return _usable(argument, [call.arguments.get(argument.name) for call in calls])
 
+    def _known(self, argument: Argument) -> list[Any]:
+        return [*self._in_seeds(argument), *argument.examples]
+
     def _proposal(self, argument: Argument, seed: int) -> Asking[list[tuple[Argument, Any]]]:
-        known = [*self._in_seeds(argument), *argument.examples]
+        # An example shows the form, but a weak teacher then keeps to its subject. So it is shown only now and then.
+        shown = self._known(argument)[:3] if seed % 3 == 0 else []
         tool = self._toolbox.tools[argument.tool]
-        values = yield from ask_for_value(prompts.for_values(tool, argument, known[:3], self._seeds.system, seed))
+        values = yield from ask_for_value(prompts.for_values(tool, argument, shown, self._seeds.system, seed))
         return [(argument, value) for value in values or ()]
 
     def _candidates(self, argument: Argument, ideas: list[Any], rng: Random) -> list[Any]:
-        known = [*self._in_seeds(argument), *argument.examples]
-        if not argument.is_identifier:
-            return known + _unlike_each_other(ideas)
-        # A teacher counts 1, 2, 3, and does not know the form of the real ids.
-        return known + [redrawn(rng.choice(known or ideas), rng) for _ in range(_MOST_TRIALS) if known or ideas]
+        known = self._known(argument)
+        if argument.is_identifier:
+            # A teacher counts 1, 2, 3, and does not know the form of the real ids.
+            return known + [redrawn(rng.choice(known or ideas), rng) for _ in range(_MOST_TRIALS) if known or ideas]
+        forms = {_marks(as_text(value)) for value in known}
+        ideas = [value for value in ideas if not forms or _marks(as_text(value)) in forms]
+        tool = self._toolbox.tools[argument.tool]
+        return known + (_varied(ideas, telling(f"{tool.name} {prompts.purpose(tool)}")) or _varied(ideas, set()))
 
     def _try_out(self, tool: str) -> None:
         """Finds one call that works, and then varies one argument of it at a time."""
@@ -168,10 +178,17 @@ def _is_typeable(value: Any) -> bool:
     return len(text) <= _LONGEST_VALUE and text.isprintable() and text == text.strip() and '"' not in text
 
 
-def _unlike_each_other(values: list[Any]) -> list[Any]:
-    """One of "Task 1", "Task 2" and "Task 3"."""
-    by_form = {re.sub(r"(?<=[A-Za-z]{3}) ?\d+", "", as_text(value)).casefold(): value for value in values}
-    return list(by_form.values())
+def _varied(values: list[Any], tools_words: set[str]) -> list[Any]:
+    """Less the phrases that only restate the tool, such as "Ticket to be opened", and those that repeat each other."""
+    kept = []
+    used: Counter[str] = Counter()
+    for value in {as_text(each).casefold(): each for each in values}.values():
+        is_phrase = isinstance(value, str) and " " in value
+        words = telling(value) if is_phrase else set()
+        if not words & tools_words and all(used[word] < _MOST_ALIKE for word in words):
+            kept.append(value)
+            used.update(words)
+    return kept
 
 
 def _candidates_in(result: str) -> list[str]:

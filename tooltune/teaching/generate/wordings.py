@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tooltune.data_prep.synth.catalogue import entries
 from tooltune.similarity import OverlapIndex
 from tooltune.teaching.generate import prompts
+from tooltune.teaching.generate.arguments import Argument
 from tooltune.teaching.generate.seeds import Seeds
 from tooltune.teaching.generate.teacher import Asking, Teacher, ask_for_value
 from tooltune.teaching.generate.text import identifiers, leaves, spoken, telling, without
@@ -38,10 +39,10 @@ class Wordings:
         tools = list(self._toolbox.tools.values())
         jobs = [self._proposal(tool, seed + number) for tool in tools for number in range(_PROPOSALS)]
         proposed = list(dict.fromkeys(pair for pairs in teacher.finish(jobs) for pair in pairs))
-        # A wording counts only if the teacher can tell from it which tool is meant.
+        proposed = [(tool, goal) for tool, goal in proposed if not self.names_another([tool], goal)]
         picked = teacher.finish(self._tool_for(goal, tool) for tool, goal in proposed)
         for (tool, goal), name in zip(proposed, picked, strict=True):
-            if name == tool and not self.names_another([tool], goal):
+            if name == tool:
                 self.goals[tool].append(goal)
                 self._cues[tool] |= telling(goal)
         self._add_seed_cues()
@@ -57,11 +58,20 @@ class Wordings:
         return words | telling(" ".join(self._toolbox.tools[tool].description for tool in tools))
 
     def is_asked_for(self, tool: str, goal: str, request: str) -> bool:
-        """Whether the request has a word for this tool that is not also one for most tools like it."""
+        """Whether the request has a word for this tool, or several that no other tool has together."""
+        said = telling(request) & self._own[tool]
+        if len(said) > 1 and sum(said <= words for words in self._own.values()) == 1:
+            return True
         cues = (self._cues[tool] | telling(goal)) - self._labels[tool] or self._cues[tool]
         rarest = min((self._spread[word] for word in self._own[tool]), default=0)
         own = {word for word in cues if self._spread[word] <= rarest}
         return not own or bool(own & telling(request))
+
+    def belongs_to_one_tool(self, argument: Argument) -> bool:
+        """Whether naming one of its choices says which tool is meant, as in "Is the wifi down?"."""
+        listed = [each for arguments in self._toolbox.arguments.values() for each in arguments]
+        is_alone = sum(each.choices == argument.choices for each in listed) == 1
+        return argument.is_required and is_alone and all(isinstance(each, str) for each in argument.choices or [None])
 
     def names_another(self, tools: Sequence[str], request: str) -> str | None:
         """A tool whose name has a word of the request that belongs to it alone."""
@@ -77,6 +87,9 @@ class Wordings:
         return [(tool.name, goal) for goal in tidy if re.fullmatch(r"[\w ',-]{6,70}", goal) and not identifiers(goal)]
 
     def _tool_for(self, goal: str, meant: str) -> Asking[str | None]:
+        """A wording counts only if it has a word that belongs to its tool alone, or the teacher can tell the tool."""
+        if any(self._spread[word] == 1 for word in telling(goal) & self._own[meant]):
+            return meant
         tools = list(self._toolbox.tools.values())
         if len(tools) > _MOST_LISTED:
             nearest = self._index.nearest(f"{spoken(meant)} {self.goals[meant][0]}", _MOST_LISTED)

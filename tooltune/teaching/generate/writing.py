@@ -66,27 +66,34 @@ class Writer:
         text, written.fault = yield from _attempts(ask, check)
         written.turns.append(Turn("assistant", text, thought=thought_before_answer(exchange, rng)))
 
-    def _for_user(self, exchange: Exchange, rng: Random, held_out: bool) -> Question:
+    def _for_user(self, exchange: Exchange, rng: Random, held_out: bool, attempt: int) -> Question:
         job = PROMPTS[exchange.move]
-        style = rng.choice(list(job["held_out_styles" if held_out else "styles"].values()))
+        styles = list(job["held_out_styles" if held_out else "styles"].values())
+        # The first styles are the plainest, and a teacher that has failed is likeliest to manage those.
+        style = rng.choice(styles[:2] if attempt else styles)
         system = f"{job['system']} {style['tone']}"
         examples = list(zip(job["briefs"], style["messages"], strict=True))
         is_plain_request = exchange.move is Move.REQUEST and not exchange.missing
-        if is_plain_request and self._seed_examples and not held_out and rng.random() < 0.2:
+        if is_plain_request and self._seed_examples and not held_out and not attempt and rng.random() < 0.25:
             system = job["system"]
             examples = self._seed_examples
         brief = briefs.for_user(exchange)
-        return Question(prompts.few_shot(system, examples, brief), 30 + len(brief) // 3, 0.8, rng.getrandbits(31))
+        limit = 30 + len(brief) // 3
+        temperature = 0.4 if attempt else 0.7
+        return Question(prompts.few_shot(system, examples, brief), limit, temperature, rng.getrandbits(31))
 
-    def _for_assistant(self, exchange: Exchange, request: str, rng: Random) -> Question:
+    def _for_assistant(self, exchange: Exchange, request: str, rng: Random, attempt: int) -> Question:
         if exchange.missing:
             job, brief = "question", briefs.for_question(exchange.wishes[0], exchange.missing)
         elif exchange.actions:
             job = "failure" if exchange.failure else "answer"
             brief = briefs.for_answer(exchange.to_report, self._known.toolbox)
+        elif exchange.move is Move.OFF_TOPIC:
+            job, brief = "refusal", f"Decline: {request}"
         else:
-            job, brief = ("refusal" if exchange.move is Move.OFF_TOPIC else "chat_reply"), request
-        return Question(prompts.for_job(job, brief), 40 + len(brief) // 8, 0.4, rng.getrandbits(31))
+            job, brief = "chat_reply", request
+        temperature = 0.9 if attempt else 0.3
+        return Question(prompts.for_job(job, brief), 40 + len(brief) // 8, temperature, rng.getrandbits(31))
 
     def _is_approved(self, written: Written) -> Asking[bool]:
         lines = []
@@ -119,10 +126,10 @@ class Writer:
         return tuple(wishes.values())
 
 
-def _attempts(ask: Callable[[], Question], check: Callable[[str], Fault | None]) -> Asking[tuple[str, Fault | None]]:
+def _attempts(ask: Callable[[int], Question], check: Callable[[str], Fault | None]) -> Asking[tuple[str, Fault | None]]:
     """The first message that passes, or else the last with its fault."""
-    for _ in range(_ATTEMPTS):
-        text = yield ask()
+    for attempt in range(_ATTEMPTS):
+        text = yield ask(attempt)
         if text.count('"') == 2 and text.startswith('"') and text.endswith('"'):
             text = text[1:-1]
         if (fault := check(text)) is None:
