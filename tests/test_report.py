@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import standins
+from tooltune.reporting.charts import line_chart
 
 MARKUP = "</pre><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\">"
 
@@ -54,3 +55,15 @@ def test_a_folder_from_a_newer_release_is_refused(cli):
     assert "not a run folder" in cli("report", "run", code=2).err
     Path("run/metrics.json").write_text(json.dumps({"format_version": 99}))
     assert "Upgrade tooltune" in cli("report", "run", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("line", "top", "ticks"),
+    [
+        ([(0, 1.37), (113, 0.2)], None, "0 0.5 1 1.5 0 50 100"),
+        ([(0, 3), (2, 87)], 100, "0 20 40 60 80 100 0 1 2"),
+        ([(1, 0.003), (23, float("nan"))], None, "0 0.001 0.002 0.003 0 5 10 15 20"),
+    ],
+)
+def test_the_axes_have_round_ticks(line, top, ticks):
+    assert re.findall(r">([\d.]+)</text>", line_chart({"a": line}, "step", top)) == ticks.split()
