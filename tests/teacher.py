@@ -87,7 +87,8 @@ class Teacher:
             return f"{rng.choice(_OPENERS)} {_as_message(brief, job)} {rng.choice(_CLOSERS)}".strip()
         if job == "answer":
             results = " ".join(re.findall(r"Result: (.*)", brief))
-            return "That gave " + " and ".join(re.findall(r'[:\[] ?"?([\w-]+)', results)) + "."
+            deeds = " and ".join(re.findall(r"Done: ([^(]*) \(", brief))
+            return f"{deeds}: that gave " + " and ".join(re.findall(r'[:\[] ?"?([\w-]+)', results)) + "."
         if job == "question":
             return f"What is the {re.search(r'Missing: ([a-z ]+)', brief)[1].strip()}?"
         if job == "values":

@@ -60,6 +60,8 @@ class Checks:
             yield Fault("not_a_message", "it is empty, cut off, or a copy of the brief")
         if _AS_ASSISTANT.search(rest):
             yield Fault("not_a_message", "it speaks as the assistant")
+        if exchange.move is Move.OFF_TOPIC and text.startswith(("The ", "A ", "An ")) and "?" not in text:
+            yield Fault("wrong_request", "it states something, and asks for nothing")
         if exchange.move in (Move.OFF_TOPIC, Move.CHAT):
             if tool := self._known.wordings.names_another([], text):
                 yield Fault("wrong_request", f"it may ask for {tool}")
@@ -117,10 +119,23 @@ class Checks:
         if exchange.missing and not self._asks_for(exchange.missing, exchange, text):
             yield Fault("untrue_answer", f"it does not ask for the {exchange.missing.label}")
         if exchange.actions:
-            yield from _untrue_to_results(text, rest, exchange, earlier)
+            yield from _untrue_to_results(text, rest, exchange)
+            yield from self._unmentioned_deeds(text, exchange.to_report)
         expected = telling(f"{earlier} {choices}") | self._known.wordings.vocabulary(exchange.tools)
         if len(own := telling(text) - expected) > self._spare_words:
             yield Fault("untrue_answer", f"it brings in: {', '.join(sorted(own))}")
+
+    def _unmentioned_deeds(self, text: str, actions: list[Action]) -> Iterator[Fault]:
+        """Of several tools, one that only says "ok" is told by its words, or by a value that it alone was given."""
+        for action in actions:
+            others = [each for each in actions if each.call.name != action.call.name]
+            if not others or to_repeat(action.result):
+                continue
+            theirs = " ".join(f"{as_text(each.call.arguments)} {each.result}" for each in others)
+            own = [value for value in action.call.arguments.values() if not mentions(theirs, value)]
+            is_named = self._known.wordings.is_asked_for(action.call.name, "", text)
+            if not is_named and not any(mentions(text, value) for value in own):
+                yield Fault("untrue_answer", f"it leaves out {action.call.name}")
 
     def _asks_for(self, missing: Argument, exchange: Exchange, text: str) -> bool:
         """Where the tools have one argument, the question need not use its name."""
@@ -136,7 +151,7 @@ def _is_said(detail: Detail, text: str) -> bool:
     return all(mentions(text, value) for value in detail.spelled_out)
 
 
-def _untrue_to_results(text: str, rest: str, exchange: Exchange, earlier: str) -> Iterator[Fault]:
+def _untrue_to_results(text: str, rest: str, exchange: Exchange) -> Iterator[Fault]:
     if exchange.failure:
         if not _FAILURE.search(text):
             yield Fault("untrue_answer", "it does not say that the call failed")

@@ -94,11 +94,11 @@ class Values:
             self._sort(argument, base)
 
     def _openings(self, required: list[Argument]) -> Iterator[Json]:
-        """The teacher's values first, and then those from results and error messages in the place of each."""
-        pools = {each.name: _usable(each, self._proven(each) + self.good[each]) for each in required}
+        """Values that have worked or else the teacher's, and then those from results and error messages in the place of each."""
+        pools = {each.name: self._proven(each) or self.good[each] for each in required}
         if not all(pools.values()):
             return
-        for number in range(6):
+        for number in range(min(_MOST_TRIALS, max(map(len, pools.values()), default=1))):
             yield {name: pool[number % len(pool)] for name, pool in pools.items()}
         for argument in required:
             if not argument.choices and not self._proven(argument):
