@@ -94,7 +94,7 @@ class Values:
             self._sort(argument, base)
 
     def _openings(self, required: list[Argument]) -> Iterator[Json]:
-        """Values that have worked or else the teacher's, and then those from results and error messages in the place of each."""
+        """Known values first, and then words from results and error messages in the place of each."""
         pools = {each.name: self._proven(each) or self.good[each] for each in required}
         if not all(pools.values()):
             return
