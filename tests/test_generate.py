@@ -288,3 +288,10 @@ def test_the_model_card_names_the_teacher_as_text(generate, cli, model):
     cli("export", "run", "-o", "export")
     card = Path("export/README.md").read_text()
     assert "4 of the traces are synthetic" in card and "`big # model` wrote" in card and "- synthetic-data" in card
+
+
+def test_the_example_server_and_its_seeds_give_traces_for_each_tool(generate):
+    examples = Path(__file__).parents[1] / "examples"
+    generate("--seeds", str(examples / "bikes-seeds.jsonl"), "-n", "24", tools=str(examples / "bikes.py"))
+    called = {call["name"] for row in tiny.read("out.jsonl") for call in calls_in(row)}
+    assert called == {"count_bikes", "find_rider", "get_rental", "rent_bike", "end_rental", "report_damage"}
