@@ -7,7 +7,16 @@ from dataclasses import dataclass
 from tooltune.teaching.generate.arguments import Argument
 from tooltune.teaching.generate.knowledge import Knowledge
 from tooltune.teaching.generate.plan import Detail, Exchange, Move
-from tooltune.teaching.generate.text import as_text, fields, identifiers, mentions, telling, to_repeat, without
+from tooltune.teaching.generate.text import (
+    as_text,
+    fields,
+    identifiers,
+    looks_like_json,
+    mentions,
+    telling,
+    to_repeat,
+    without,
+)
 from tooltune.teaching.generate.toolbox import Action
 
 _NEGATION = re.compile(r"\b(no|not|never|without|cannot|unable|off|false)\b|n['’]t\b", re.IGNORECASE)
@@ -167,7 +176,7 @@ def _untrue_to_results(text: str, rest: str, exchange: Exchange) -> Iterator[Fau
 def _not_reported(action: Action, text: str) -> str | None:
     if wanted := to_repeat(action.result):
         return next((value for value in wanted if not mentions(text, value)), None)
-    if action.result.lstrip().startswith(("{", "[")) and len(fields(action.result)) <= 1:
+    if looks_like_json(action.result) and len(fields(action.result)) <= 1:
         return None
     found = telling(action.result)
     return None if not found or found & telling(text) else "the result"

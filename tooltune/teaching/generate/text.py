@@ -100,9 +100,13 @@ def fields(result: str) -> list[tuple[str, Any]]:
         return _LINE.findall(result)
 
 
+def looks_like_json(result: str) -> bool:
+    return result.lstrip().startswith(("{", "["))
+
+
 def to_repeat(result: str) -> list[str]:
     """The values of a brief JSON result, which an answer must give as they are."""
     values = [as_text(value) for _, value in fields(result) if not isinstance(value, bool)]
     news = [value for value in values if value.casefold() not in _ACKNOWLEDGEMENTS]
-    is_brief = result.lstrip().startswith(("{", "[")) and len(news) <= _FEW_VALUES
+    is_brief = looks_like_json(result) and len(news) <= _FEW_VALUES
     return [value for value in news if " " not in value] if is_brief else []

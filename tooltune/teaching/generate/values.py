@@ -11,7 +11,7 @@ from tooltune.teaching.generate import prompts
 from tooltune.teaching.generate.arguments import Argument
 from tooltune.teaching.generate.seeds import Seeds
 from tooltune.teaching.generate.teacher import Asking, Teacher, ask_for_value
-from tooltune.teaching.generate.text import as_text, fields, leaves, telling, tokens
+from tooltune.teaching.generate.text import as_text, fields, leaves, looks_like_json, telling, tokens
 from tooltune.teaching.generate.toolbox import Action, Toolbox, redrawn
 from tooltune.trace import Call, Json
 
@@ -193,7 +193,7 @@ def _varied(values: list[Any], tools_words: set[str]) -> list[Any]:
 
 def _candidates_in(result: str) -> list[str]:
     texts = [value for _, value in fields(result) if isinstance(value, str)]
-    is_json = result.lstrip().startswith(("{", "[")) and bool(texts)
+    is_json = looks_like_json(result) and bool(texts)
     return list(dict.fromkeys(tokens(" ".join(texts) if is_json else result)))
 
 
