@@ -40,6 +40,10 @@ def said_in(row):
     return " ".join(message["content"] for message in row["messages"] if message["role"] == "user")
 
 
+def of_kind(rows, kind):
+    return [row for row in rows if row["synthetic"]["kind"] == kind]
+
+
 def ran():
     return set(Path("ran").read_text().split())
 
@@ -80,7 +84,7 @@ def test_run_tools_runs_them_all_and_a_repeated_command_runs_none_again(generate
 def test_every_kind_tool_choice_and_option_is_covered_by_clean_traces_and_other_tasks(generate, cli):
     result = generate("-n", "90")
     rows = tiny.read("out.jsonl")
-    assert len(rows) == 90 and {row["synthetic"]["kind"] for row in rows} == set(Kind)
+    assert len(rows) == 90 and {row["synthetic"]["kind"] for row in rows} == set(Kind) - {Kind.LIKE_A_SEED}
     assert "Not covered" not in result.out and re.search(r"order_seeds +\d+ +3 of 3 +2 of 2 +simulated", result.out)
     assert all(
         message.get("reasoning_content")
@@ -94,6 +98,9 @@ def test_every_kind_tool_choice_and_option_is_covered_by_clean_traces_and_other_
     assert any("huge" in said_in(row) and '"xl"' in json.dumps(calls_in(row)) for row in rows)
     # An id that only a result gives is looked up.
     assert ["find_gardener", "list_plots"] in [[call["name"] for call in calls_in(row)] for row in rows]
+    # Two changes whose order may matter are never made in one step.
+    together = [{call["name"] for call in calls_in(row)} for row in of_kind(rows, Kind.PARALLEL)]
+    assert {"order_seeds", "cancel_order"} not in together and any(len(names) == 2 for names in together)
 
     tasks = tiny.read("out.tasks.jsonl")
     assert len(tasks) == 9 and not set(map(said_in, tasks)) & set(map(said_in, rows))
@@ -290,8 +297,24 @@ def test_the_model_card_names_the_teacher_as_text(generate, cli, model):
     assert "4 of the traces are synthetic" in card and "`big # model` wrote" in card and "- synthetic-data" in card
 
 
-def test_the_example_server_and_its_seeds_give_traces_for_each_tool(generate):
+def test_the_example_server_and_its_seeds_give_traces_for_each_tool_in_the_ways_of_users(generate):
     examples = Path(__file__).parents[1] / "examples"
-    generate("--seeds", str(examples / "bikes-seeds.jsonl"), "-n", "24", tools=str(examples / "bikes.py"))
-    called = {call["name"] for row in tiny.read("out.jsonl") for call in calls_in(row)}
+    generate("--seeds", str(examples / "bikes-seeds.jsonl"), "-n", "90", tools=str(examples / "bikes.py"))
+    rows = tiny.read("out.jsonl")
+    called = {call["name"] for row in rows for call in calls_in(row)}
     assert called == {"count_bikes", "find_rider", "get_rental", "rent_bike", "end_rental", "report_damage"}
+    assert any(re.search(r"#7\d\d", said_in(row)) for row in rows)
+    vague = [row for row in rows if re.search("update on|Check on|happening with|stands|latest", said_in(row))]
+    assert vague and all("get_rental" in json.dumps(calls_in(row)) for row in vague if calls_in(row))
+    # Users are asked for what they can know, and the seeds show that they do not know their ids.
+    assert "What is the email?" in json.dumps(rows) and "What is the rider id?" not in json.dumps(rows)
+
+    # A seed's words come again with other values, and the calls follow those. No held-out task has them.
+    retold = [row for row in of_kind(rows, Kind.LIKE_A_SEED) if " wants a bike at the " in said_in(row)]
+    assert set(map(said_in, retold)) - {"rider5@example.org wants a bike at the market"}
+    for row in retold:
+        email, station = said_in(row).split(" wants a bike at the ")
+        lookup, rental = (call["arguments"] for call in calls_in(row))
+        found = next(json.loads(message["content"]) for message in row["messages"] if message["role"] == "tool")
+        assert lookup == {"email": email} and rental == found | {"station": station}
+    assert not of_kind(tiny.read("out.tasks.jsonl"), Kind.LIKE_A_SEED)

@@ -40,6 +40,11 @@ class Argument:
         return spoken(self.name)
 
     @property
+    def noun(self) -> str:
+        """The thing that an id stands for."""
+        return self.label.removesuffix(" id")
+
+    @property
     def is_identifier(self) -> bool:
         return bool(_NAMES_A_THING.search(self.label))
 

@@ -15,14 +15,15 @@ from tooltune.teaching.generate.text import without
 from tooltune.teaching.generate.writing import Writer, Written
 
 SHARES = {
-    Kind.ONE_CALL: 0.19,
-    Kind.PARALLEL: 0.13,
-    Kind.CHAIN: 0.19,
-    Kind.FOLLOW_UP: 0.17,
-    Kind.MISSING: 0.10,
-    Kind.ERROR: 0.08,
-    Kind.NO_FIT: 0.08,
-    Kind.SMALL_TALK: 0.06,
+    Kind.ONE_CALL: 0.17,
+    Kind.PARALLEL: 0.11,
+    Kind.CHAIN: 0.18,
+    Kind.FOLLOW_UP: 0.12,
+    Kind.MISSING: 0.14,
+    Kind.ERROR: 0.05,
+    Kind.NO_FIT: 0.06,
+    Kind.SMALL_TALK: 0.04,
+    Kind.LIKE_A_SEED: 0.13,
 }
 # The share of word pairs in common from which two texts count as the same.
 _NEAR_DUPLICATE = 0.75
@@ -48,6 +49,8 @@ class Batch:
         self._under_way = 0
         self._covered: Counter[str] = Counter()
         self._effort = dict.fromkeys(Kind, 0.0)
+        if apart_from or not knowledge.seeds.conversations:
+            del self._effort[Kind.LIKE_A_SEED]
         self._recent: deque[bool] = deque(maxlen=_WINDOW)
         self._signatures: set[str] = set()
         self._texts = OverlapIndex((), 2)
@@ -78,7 +81,7 @@ class Batch:
         """The next conversation to work on. There may be more later, if some of those under way are rejected."""
         if len(self.kept) + self._under_way >= self.wanted:
             raise StopIteration
-        kind = min(Kind, key=lambda each: (self._effort[each] + 0.5) / SHARES[each])
+        kind = min(self._effort, key=lambda each: (self._effort[each] + 0.5) / SHARES[each])
         self._effort[kind] += 1
         self._begun += 1
         self._under_way += 1
@@ -89,6 +92,9 @@ class Batch:
             try:
                 planned = yield from plan(kind, CallPlanner(self._known, self._covered, rng))
             except NoPlan:
+                continue
+            seeds_words = " ".join(exchange.words for exchange in planned.exchanges).strip()
+            if seeds_words and _is_near(self._texts, seeds_words):
                 continue
             if self._apart_from is None:
                 return kind, (yield from self._writer.write(planned, rng, held_out=False))

@@ -21,8 +21,9 @@ def for_user(exchange: Exchange) -> str:
         return "\n".join(_detail_lines(exchange.wishes[0]))
     lines = []
     for number, wish in enumerate(exchange.wishes):
-        lines.append(f"{'Then ask' if number else 'Ask'} to: {wish.goal}")
-        lines += [f"for: {how} {spoken(name).removesuffix(' id')}" for name, how in wish.referred.items()]
+        if not wish.is_implied:
+            lines.append(f"{'Then ask' if number else 'Ask'} to: {wish.goal}")
+            lines += [f"for: {how} {spoken(name).removesuffix(' id')}" for name, how in wish.referred.items()]
         lines += _detail_lines(wish)
     if exchange.missing:
         lines.append(f"(Do not give the {exchange.missing.label}.)")

@@ -38,6 +38,7 @@ _ASKS = re.compile(
 _AS_ASSISTANT = re.compile(
     r"\b(I['’]ll|I will|I['’]m here|here to help|help you|you (should|need|want))\b", re.IGNORECASE
 )
+_YOURS = re.compile(r"\byour\b(?! (help|time|assistance))", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,8 @@ class Checks:
             if tool := self._known.wordings.names_another([], text):
                 yield Fault("wrong_request", f"it may ask for {tool}")
             return
+        if _YOURS.search(rest):
+            yield Fault("not_a_message", "it speaks as the assistant")
         for detail in exchange.details:
             if not _is_said(detail, text):
                 yield Fault("ungrounded_argument", f"{detail.argument.full_name} is not in the user's words")
@@ -107,7 +110,7 @@ class Checks:
             has_own_choice = any(wordings.belongs_to_one_tool(detail.argument) for detail in wish.details)
             if not has_own_choice and not wordings.is_asked_for(wish.tool, wish.goal, rest):
                 yield Fault("wrong_request", f"it does not ask for {wish.tool}")
-            if wish.referred and not _POINTER.search(rest):
+            if wish.referred and not wish.is_implied and not _POINTER.search(rest):
                 yield Fault("ungrounded_argument", "it does not point to what was spoken of")
             if any("first" in how for how in wish.referred.values()) and not _FIRST.search(rest):
                 yield Fault("ungrounded_argument", "it does not say which of the results is meant")

@@ -38,6 +38,14 @@ class Knowledge:
         only_reads = link.source in self.toolbox.read_only or link.source.startswith(("find", "get", "look", "search"))
         return gives_one and has_input and only_reads
 
+    def may_depend(self, first: str, second: str) -> bool:
+        """Whether two tools may change the same thing, so that their order matters."""
+        if {first, second} & self.toolbox.read_only:
+            return False
+        arguments = self.toolbox.arguments
+        is_linked = any({link.source, link.target} == {first, second} for link in self.links)
+        return is_linked or any(one.is_like(other) for one in arguments[first] for other in arguments[second])
+
 
 def study_tools(toolbox: Toolbox, seeds: Seeds, teacher: Teacher, seed: int, is_strong: bool) -> Knowledge:
     """A strong teacher is also asked which tools feed which, and for requests that nearly fit."""

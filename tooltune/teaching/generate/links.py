@@ -18,7 +18,7 @@ def evident_links(samples: Sequence[Action], toolbox: Toolbox, values: Values) -
     found = []
     for link, argument, value in _possible(samples, toolbox):
         key = spoken(link.key)
-        is_named = key == argument.label or (key == "id" and _noun(argument) in spoken(link.source).split())
+        is_named = key == argument.label or (key == "id" and argument.noun in spoken(link.source).split())
         is_proven = values.is_picky(argument) and value in values.good[argument]
         if (is_named and (argument.is_identifier or values.is_picky(argument))) or is_proven:
             found.append(link)
@@ -33,10 +33,6 @@ def proposed_link(argument: Argument, samples: Sequence[Action], toolbox: Toolbo
         return None
     chosen = yield from ask_for_value(prompts.for_link(toolbox.tools[argument.tool], argument, list(options)))
     return options.get(chosen)
-
-
-def _noun(argument: Argument) -> str:
-    return argument.label.removesuffix(" id")
 
 
 def _possible(samples: Sequence[Action], toolbox: Toolbox) -> Iterator[tuple[Link, Argument, object]]:

@@ -20,6 +20,7 @@ class Kind(StrEnum):
     ERROR = "error and recovery"
     NO_FIT = "no tool fits"
     SMALL_TALK = "small talk"
+    LIKE_A_SEED = "like a seed"
 
 
 class Move(StrEnum):
@@ -56,6 +57,8 @@ class Wish:
     referred: dict[str, str] = field(default_factory=dict)
     # Tools that must run first, though the user does not ask for them.
     lookups: tuple[str, ...] = ()
+    # Whether it is told by its values alone, as part of the wish before it.
+    is_implied: bool = False
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ class Exchange:
     steps: tuple[tuple[Action, ...], ...] = ()
     # What the user leaves out, and the assistant must ask for.
     missing: Argument | None = None
+    # The user's message, where a seed gives it.
+    words: str = ""
 
     @property
     def actions(self) -> list[Action]:

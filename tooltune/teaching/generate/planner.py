@@ -1,10 +1,12 @@
 """Plans each kind of conversation."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
 from tooltune.teaching.generate.calls import CallPlanner, Errand, NoPlan
+from tooltune.teaching.generate.like_seeds import like_a_seed
 from tooltune.teaching.generate.plan import Detail, Exchange, Kind, Move, Plan, Wish
 from tooltune.teaching.generate.prompts import PROMPTS
 from tooltune.teaching.generate.teacher import Asking
@@ -27,6 +29,7 @@ def plan(kind: Kind, calls: CallPlanner) -> Asking[Plan]:
         Kind.ERROR: _error,
         Kind.NO_FIT: _no_fit,
         Kind.SMALL_TALK: _small_talk,
+        Kind.LIKE_A_SEED: like_a_seed,
     }
     return Plan(kind, tuple((yield from planners[kind](calls))))
 
@@ -45,7 +48,8 @@ def _parallel(calls: CallPlanner) -> Exchanges:
     tool = first.wish.tool
     varied = next((each for each in first.wish.details if len(calls.known.values.good[each.argument]) > 1), None)
     if varied is None or calls.rng.random() < 0.3:
-        second = yield from calls.errand(calls.any_tool([each for each in calls.known.usable if each != tool]))
+        others = [each for each in calls.known.usable if each != tool and not calls.known.may_depend(tool, each)]
+        second = yield from calls.errand(calls.any_tool(others))
         wishes: tuple[Wish, ...] = (first.wish, second.wish)
     else:
         second = yield from _once_more(calls, first, varied)
@@ -80,7 +84,8 @@ def _chain(calls: CallPlanner) -> Exchanges:
     if not calls.known.is_lookup(link):
         first = yield from calls.errand(source)
         second = yield from calls.fed(link, first.actions[-1], {}, {})
-        return [Exchange(Move.REQUEST, (first.wish, second.wish), _request(first).steps + _request(second).steps)]
+        wishes = (first.wish, _perhaps_implied(calls, second.wish))
+        return [Exchange(Move.REQUEST, wishes, _request(first).steps + _request(second).steps)]
     errand = yield from calls.looked_up(link)
     lookup, action = errand.actions
     others = [each for each in links if each.source == source and each.target != link.target]
@@ -89,6 +94,13 @@ def _chain(calls: CallPlanner) -> Exchanges:
         return [_request(errand)]
     also = yield from calls.fed(calls.rng.choice(others), lookup, {}, {})
     return [Exchange(Move.REQUEST, (errand.wish, also.wish), ((lookup,), (action, *also.actions)))]
+
+
+def _perhaps_implied(calls: CallPlanner, wish: Wish) -> Wish:
+    """A choice that only one tool has needs no verb: "Order it, by courier" also asks to set how it is sent."""
+    has_own_choice = any(calls.known.wordings.belongs_to_one_tool(each.argument) for each in wish.details)
+    is_plain = "the first" not in wish.referred.values()
+    return replace(wish, is_implied=has_own_choice and is_plain and calls.rng.random() < 0.5)
 
 
 def _follow_up(calls: CallPlanner) -> Exchanges:
@@ -115,14 +127,25 @@ def _going_on(calls: CallPlanner, earlier: Sequence[Exchange]) -> Asking[Errand]
 
 
 def _missing(calls: CallPlanner) -> Exchanges:
-    errand = yield from calls.errand(calls.any_tool())
+    # These are the hardest: what must be asked for is no argument of the tool that is wanted.
+    looked_up = [tool for tool in calls.known.usable if calls.lookups_for(tool)]
+    errand = yield from calls.errand(calls.any_tool(looked_up if looked_up and calls.rng.random() < 0.4 else None))
     needed = [each for each in errand.wish.details if each.argument.is_required and each.spelled_out]
+    needed = [each for each in needed if not calls.known.seeds.users_never_say(each.argument.name)]
     if not needed:
-        raise NoPlan("the tool needs no argument")
+        raise NoPlan("the tool needs nothing that a user could be asked for")
     left_out = calls.rng.choice(needed)
     said = tuple(each for each in errand.wish.details if each != left_out)
-    asking = Exchange(Move.REQUEST, (replace(errand.wish, details=said),), missing=left_out.argument)
+    goal = errand.wish.goal
+    if (errand.wish.lookups or left_out.argument.is_identifier) and calls.rng.random() < 0.6:
+        goal = _as_ones_own(goal)
+    asking = Exchange(Move.REQUEST, (replace(errand.wish, goal=goal, details=said),), missing=left_out.argument)
     return [asking, _request(replace(errand, wish=replace(errand.wish, details=(left_out,))), Move.SUPPLY)]
+
+
+def _as_ones_own(goal: str) -> str:
+    """Users most often leave out what they take to be known: who they are, and which thing is theirs."""
+    return re.sub(r"\b(an?|the)( \w+['’]s)? ", "my ", goal, count=1)
 
 
 def _error(calls: CallPlanner) -> Exchanges:

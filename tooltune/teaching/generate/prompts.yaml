@@ -233,6 +233,18 @@ goals:
     - - "get_fines: Show a member's fines"
       - '{"value": ["Check what a member owes", "Look up fines", "See if a member has fees to pay", "Pull up the fines of a member", "Find out how much is owed", "List outstanding fines"]}'
 
+# For a tool that gets a thing by its id. The thing's name is put in.
+vague_goals:
+  forms:
+    - Get an update on the {}
+    - Check on the {}
+    - Find out what is happening with the {}
+    - See where the {} stands
+    - Hear the latest about the {}
+    - Show the details of the {}
+    - Pull up the {}
+    - Ask about progress on the {}
+
 result:
   system: You play a tool. Give the short result of a call that succeeded. Answer in JSON.
   examples:

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from tooltune.errors import UsageError
 from tooltune.scoring.tasks import Recorded, user_turns
@@ -27,21 +28,32 @@ class Link:
 
 @dataclass(frozen=True)
 class Example:
-    """One user turn of a seed. `opens` is whether it is the first."""
+    """One user turn of a seed. The calls of a step were made together.
+
+    `is_whole` is false if it has a call to a tool that is not offered, or leans on history that is left out here.
+    """
 
     request: str
-    actions: tuple[Action, ...]
+    steps: tuple[tuple[Action, ...], ...]
     answer: str
-    opens: bool
+    is_whole: bool
+
+    @property
+    def actions(self) -> list[Action]:
+        return [action for step in self.steps for action in step]
 
 
 @dataclass
 class Seeds:
     system: tuple[Turn, ...] = ()
-    examples: list[Example] = field(default_factory=list)
+    conversations: list[list[Example]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     # The names of the arguments whose value a user said.
     said: set[str] = field(default_factory=set)
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for conversation in self.conversations for example in conversation]
 
     @property
     def actions(self) -> list[Action]:
@@ -69,15 +81,21 @@ def read_seeds(traces: Sequence[Trace], toolbox: Toolbox) -> Seeds:
 def _read(trace: Trace, toolbox: Toolbox, seeds: Seeds) -> None:
     earlier: list[Action] = []
     words = ""
-    for number, turn in enumerate(user_turns(trace)):
+    conversation = []
+    for turn in user_turns(trace):
         request = " ".join(each.content for each in turn.given if each.role == "user")
         words += f" {request}"
-        actions = tuple(_action(each) for each in turn.calls if each.call.name in toolbox.tools)
-        for action in actions:
+        offered = [each for each in turn.calls if each.call.name in toolbox.tools]
+        steps = tuple(tuple(map(_action, step)) for _, step in groupby(offered, lambda each: each.step))
+        is_whole = len(offered) == len(turn.calls) and all(each.role in ("system", "user") for each in turn.given)
+        example = Example(request, steps, turn.answer.content if turn.answer else "", is_whole)
+        for action in example.actions:
             seeds.said |= {name for name, value in action.call.arguments.items() if mentions(words, value)}
             seeds.links += [link for link in _links(action, earlier, words) if link not in seeds.links]
             earlier.append(action)
-        seeds.examples.append(Example(request, actions, turn.answer.content if turn.answer else "", opens=not number))
+        conversation.append(example)
+    if conversation:
+        seeds.conversations.append(conversation)
 
 
 def _action(recorded: Recorded) -> Action:

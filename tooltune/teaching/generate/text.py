@@ -70,6 +70,16 @@ def without(text: str, values: list[Any]) -> str:
     return text
 
 
+def swapped(text: str, swaps: dict[str, Any]) -> str:
+    """All at once, so that a new value is never taken for an old one."""
+    if not swaps:
+        return text
+    by_text = {old.lower(): as_text(new) for old, new in swaps.items()}
+    longest_first = sorted(swaps, key=len, reverse=True)
+    anywhere = re.compile("|".join(pattern_of(old).pattern for old in longest_first), re.IGNORECASE)
+    return anywhere.sub(lambda match: by_text.get(match[0].lower(), match[0]), text)
+
+
 def tokens(text: str) -> list[str]:
     """Words, with addresses, paths and ids kept whole."""
     return _TOKEN.findall(text)

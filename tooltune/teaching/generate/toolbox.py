@@ -13,7 +13,7 @@ from tooltune.teaching.generate import prompts
 from tooltune.teaching.generate.arguments import Argument, arguments_of
 from tooltune.teaching.generate.journal import Journal
 from tooltune.teaching.generate.teacher import Asking, ask_for_value
-from tooltune.teaching.generate.text import as_text, fields, identifiers, leaves, pattern_of
+from tooltune.teaching.generate.text import as_text, fields, identifiers, leaves, swapped
 from tooltune.tools.executor import Session, ToolsBroke, reads_as_error
 from tooltune.trace import Call
 
@@ -106,19 +106,15 @@ def _imitated(example: Action, call: Call, rng: Random) -> str:
     try:
         parsed = json.loads(example.result)
     except ValueError:
-        return _swapped(example.result, swaps)
-    return dumps(_swapped(parsed, swaps)) if any(leaves(parsed)) else example.result
+        return _swapped_inside(example.result, swaps)
+    return dumps(_swapped_inside(parsed, swaps)) if any(leaves(parsed)) else example.result
 
 
-def _swapped(value: Any, swaps: dict[str, Any]) -> Any:
+def _swapped_inside(value: Any, swaps: dict[str, Any]) -> Any:
     if isinstance(value, dict):
-        return {key: _swapped(inner, swaps) for key, inner in value.items()}
+        return {key: _swapped_inside(inner, swaps) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_swapped(inner, swaps) for inner in value]
+        return [_swapped_inside(inner, swaps) for inner in value]
     if as_text(value) in swaps:
         return swaps[as_text(value)]
-    if not isinstance(value, str) or not swaps:
-        return value
-    by_text = {old.lower(): as_text(new) for old, new in swaps.items()}
-    anywhere = re.compile("|".join(pattern_of(old).pattern for old in swaps), re.IGNORECASE)
-    return anywhere.sub(lambda match: by_text.get(match[0].lower(), match[0]), value)
+    return swapped(value, swaps) if isinstance(value, str) else value

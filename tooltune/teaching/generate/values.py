@@ -179,12 +179,14 @@ def _is_typeable(value: Any) -> bool:
 
 
 def _varied(values: list[Any], tools_words: set[str]) -> list[Any]:
-    """Less the phrases that only restate the tool, such as "Ticket to be opened", and those that repeat each other."""
+    """Less the phrases that restate the tool, as in "Loan to be renewed", say nothing, or repeat each other."""
     kept = []
     used: Counter[str] = Counter()
     for value in {as_text(each).casefold(): each for each in values}.values():
         is_phrase = isinstance(value, str) and " " in value
         words = telling(value) if is_phrase else set()
+        if is_phrase and not words:
+            continue
         if not words & tools_words and all(used[word] < _MOST_ALIKE for word in words):
             kept.append(value)
             used.update(words)

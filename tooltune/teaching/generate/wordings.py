@@ -8,13 +8,16 @@ from tooltune.data_prep.synth.catalogue import entries
 from tooltune.similarity import OverlapIndex
 from tooltune.teaching.generate import prompts
 from tooltune.teaching.generate.arguments import Argument
+from tooltune.teaching.generate.prompts import PROMPTS
 from tooltune.teaching.generate.seeds import Seeds
 from tooltune.teaching.generate.teacher import Asking, Teacher, ask_for_value
 from tooltune.teaching.generate.text import identifiers, leaves, spoken, telling, without
 from tooltune.teaching.generate.toolbox import Toolbox
 from tooltune.trace import Tool
 
-_PROPOSALS = 2
+_PROPOSALS = 3
+# Words of its own that a weak teacher may put into a goal. With more, it describes some other tool.
+_MOST_NEW_WORDS = 2
 _MOST_LISTED = 16
 
 
@@ -40,11 +43,13 @@ class Wordings:
         jobs = [self._proposal(tool, seed + number) for tool in tools for number in range(_PROPOSALS)]
         proposed = list(dict.fromkeys(pair for pairs in teacher.finish(jobs) for pair in pairs))
         proposed = [(tool, goal) for tool, goal in proposed if not self.names_another([tool], goal)]
+        if not is_strong:
+            proposed = [each for each in proposed if len(telling(each[1]) - self._own[each[0]]) <= _MOST_NEW_WORDS]
         picked = teacher.finish(self._tool_for(goal, tool) for tool, goal in proposed)
         for (tool, goal), name in zip(proposed, picked, strict=True):
             if name == tool:
-                self.goals[tool].append(goal)
-                self._cues[tool] |= telling(goal)
+                self._add_goal(tool, goal)
+        self._add_vague_goals()
         self._add_seed_cues()
         everything = set().union(*self._own.values())
         self.off_topic = [each.description for each in entries() if not telling(each.description) & everything]
@@ -95,6 +100,22 @@ class Wordings:
             nearest = self._index.nearest(f"{spoken(meant)} {self.goals[meant][0]}", _MOST_LISTED)
             tools = [tools[place] for place, _ in sorted(nearest)]
         return (yield from ask_for_value(prompts.for_choice_of_tool(tools, goal)))
+
+    def _add_goal(self, tool: str, goal: str) -> None:
+        self.goals[tool].append(goal)
+        self._cues[tool] |= telling(goal)
+
+    def _add_vague_goals(self) -> None:
+        """A user who only asks after a thing wants the tool that gets it, as `get_loan(loan_id)` does."""
+        for tool, arguments in self._toolbox.arguments.items():
+            required = [each for each in arguments if each.is_required]
+            if len(required) != 1 or not required[0].is_identifier:
+                continue
+            noun = required[0].noun
+            if re.fullmatch(rf"(get|show|read|fetch|view) {re.escape(noun)}( status| details| info)?", spoken(tool)):
+                for goal in (each.format(noun) for each in PROMPTS["vague_goals"]["forms"]):
+                    if not self.names_another([tool], goal):
+                        self._add_goal(tool, goal)
 
     def _add_seed_cues(self) -> None:
         for example in self._seeds.examples:

@@ -1,5 +1,6 @@
 """Has the teacher put a plan into words, one message at a time."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,11 +9,11 @@ from random import Random
 from tooltune.teaching.generate import briefs, prompts
 from tooltune.teaching.generate.checks import Checks, Fault
 from tooltune.teaching.generate.knowledge import Knowledge
-from tooltune.teaching.generate.plan import Detail, Exchange, Move, Plan, Wish
+from tooltune.teaching.generate.like_seeds import wishes_in
+from tooltune.teaching.generate.plan import Exchange, Move, Plan
 from tooltune.teaching.generate.prompts import PROMPTS
-from tooltune.teaching.generate.seeds import Example
 from tooltune.teaching.generate.teacher import Asking, Question, ask_for_value
-from tooltune.teaching.generate.text import mentions, pattern_of
+from tooltune.teaching.generate.text import pattern_of
 from tooltune.teaching.generate.thoughts import thought_before_answer, thought_before_step
 from tooltune.trace import Turn
 
@@ -51,10 +52,15 @@ class Writer:
         return written
 
     def _exchange(self, exchange: Exchange, written: Written, rng: Random, held_out: bool) -> Asking[None]:
-        ask = partial(self._for_user, exchange, rng, held_out)
-        check = partial(self._checks.of_user, exchange=exchange, earlier=written.text)
-        text, written.fault = yield from _attempts(ask, check)
-        written.turns.append(Turn("user", _spelled_as_planned(text, exchange)))
+        text = exchange.words
+        if not text:
+            ask = partial(self._for_user, exchange, rng, held_out)
+            check = partial(self._checks.of_user, exchange=exchange, earlier=written.text)
+            text, written.fault = yield from _attempts(ask, check)
+            text = _spelled_as_planned(text, exchange)
+            if rng.random() < 0.25:
+                text = _with_number_signs(text, exchange)
+        written.turns.append(Turn("user", text))
         if written.fault:
             return
         for number, step in enumerate(exchange.steps):
@@ -105,25 +111,10 @@ class Writer:
 
     def _from_seeds(self) -> Iterator[tuple[str, str]]:
         """The seeds' first requests, each with the brief from which it could have been written."""
-        for example in self._known.seeds.examples:
-            if example.opens and example.actions and not any(action.failed for action in example.actions):
-                yield briefs.for_user(Exchange(Move.REQUEST, self._wishes(example))), example.request
-
-    def _wishes(self, example: Example) -> tuple[Wish, ...]:
-        lookups = {link.source for link in self._known.links if self._known.is_lookup(link)}
-        wishes: dict[str, Wish] = {}
-        details: list[Detail] = []
-        for action in example.actions:
-            tool = action.call.name
-            for argument in self._known.toolbox.arguments[tool]:
-                value = action.call.arguments.get(argument.name)
-                said = [each for each in (value, argument.meanings.get(str(value))) if mentions(example.request, each)]
-                details += [Detail(argument, words) for words in said[:1]]
-            if tool not in lookups or action is example.actions[-1]:
-                earlier = wishes[tool].details if tool in wishes else ()
-                wishes[tool] = Wish(self._known.wordings.goals[tool][0], tool, (*earlier, *details))
-                details = []
-        return tuple(wishes.values())
+        for example, *_ in self._known.seeds.conversations:
+            if example.actions and not any(action.failed for action in example.actions):
+                wishes = wishes_in(example.request, example.actions, self._known)
+                yield briefs.for_user(Exchange(Move.REQUEST, wishes)), example.request
 
 
 def _attempts(ask: Callable[[int], Question], check: Callable[[str], Fault | None]) -> Asking[tuple[str, Fault | None]]:
@@ -143,6 +134,15 @@ def _spelled_as_planned(text: str, exchange: Exchange) -> str:
         for value in detail.spelled_out:
             if isinstance(value, str) and not detail.argument.choices:
                 text = pattern_of(value).sub(value.replace("\\", r"\\"), text)
+    return text
+
+
+def _with_number_signs(text: str, exchange: Exchange) -> str:
+    """Users often write "#58" for "loan id 58", and teachers hardly ever."""
+    for detail in exchange.details:
+        if detail.argument.is_identifier and type(detail.words) is int:
+            name = rf"((the )?{re.escape(detail.argument.noun)} )?((with )?(id|number) )?"
+            text = re.sub(rf"\b{name}(?<!#){pattern_of(detail.words).pattern}", f"#{detail.words}", text, flags=re.I)
     return text
 
 
