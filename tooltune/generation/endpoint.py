@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 
 import openai
 
@@ -61,16 +62,17 @@ class EndpointPolicy:
         yield self
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
-        with self._client() as client:
-            pool = ThreadPoolExecutor(self._config.concurrency)
-            try:
-                places = {pool.submit(self._ask, client, request): index for index, request in enumerate(requests)}
-                for done in as_completed(places):
-                    yield places[done], done.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+        pool = ThreadPoolExecutor(self._config.concurrency)
+        try:
+            places = {pool.submit(self._ask, self._client, request): index for index, request in enumerate(requests)}
+            for done in as_completed(places):
+                yield places[done], done.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
 
+    @cached_property
     def _client(self) -> openai.OpenAI:
+        """One serves every request, since a new one reads the certificates and connects again."""
         return openai.OpenAI(
             base_url=self._base_url,
             api_key=self._key or "none",  # Given no key, the client would send OPENAI_API_KEY to any server.
