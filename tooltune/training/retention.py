@@ -37,7 +37,7 @@ def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
     tools = {tool.name for trace in samples for tool in trace.tools}
     if config.method == "sft" and not config.data.replay and len(tools) < _BROAD_DATA:
         log.warning(
-            "This run is set up to forget: the model already calls tools, and the data has only %d of them. It is "
+            "This run is set up to forget: the model already calls tools, and the data has only %d tools. It is "
             "likely to get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
             "trainer.learning_rate, as the own-tools recipe does.",
             len(tools),
