@@ -101,8 +101,12 @@ def main() -> None:
         updates = updates_for(tokens, start, data, trainer["per_device_train_batch_size"])
         settings = {"data": {"path": data}, "trainer": trainer | {"max_steps": updates}}
         runs[name] = train(folder / name, start, dtype, settings)
+    after = {name: on_tasks(str(run.path), arguments.held_out, dtype, run.path) for name, run in runs.items()}
     for name, run in runs.items():
-        results[name] = describe(run, before, on_tasks(str(run.path), arguments.held_out, dtype, run.path))
+        results[name] = describe(run, before, after[name])
+    for name in ("more-sft", "successes"):
+        interval = compare(after["dpo"], after[name])[ALL_ITEMS].interval
+        results[name]["paired_interval_over_dpo"] = [round(end, 3) for end in interval]
     report(results, arguments.output)
 
 
