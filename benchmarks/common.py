@@ -25,6 +25,10 @@ def peak_megabytes() -> float:
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
+def rounded(interval: tuple[float, float]) -> list[float]:
+    return [round(end, 3) for end in interval]
+
+
 def report(results: dict[str, Any], path: Path | None) -> None:
     """Prints the results with the processor that gave them, and writes them to `path`."""
     about = Path("/proc/cpuinfo").read_text()

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 import tooltune
-from benchmarks.common import report
+from benchmarks.common import report, rounded
 from tooltune.runs import Run
 from tooltune.scoring.comparison import ALL_ITEMS, compare
 from tooltune.scoring.items import Verdict, read_verdicts
@@ -40,7 +40,7 @@ def describe(verdicts: list[Verdict], last: list[Verdict]) -> Json:
         "tasks": len(verdicts),
         "passed": sum(verdict.strict for verdict in verdicts),
         "failures": dict(Counter(verdict.error for verdict in verdicts if not verdict.strict)),
-        "paired_gain_of_the_last": [round(end, 3) for end in compare(verdicts, last)[ALL_ITEMS].interval],
+        "paired_gain_of_the_last": rounded(compare(verdicts, last)[ALL_ITEMS].interval),
     }
 
 

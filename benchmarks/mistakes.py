@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import tooltune
-from benchmarks.common import report
+from benchmarks.common import report, rounded
 from tooltune.cli import recipes
 from tooltune.cli.main import main as run_command
 from tooltune.config import DataConfig, ModelConfig, SharingConfig, TargetConfig
@@ -67,7 +67,7 @@ def describe(run: Run, before: list[Verdict], after: list[Verdict]) -> Json:
         "passed": sum(verdict.strict for verdict in after),
         "failures_mended": dict(change.errors_mended),
         "failures_made": dict(change.errors_made),
-        "paired_interval": [round(end, 3) for end in change.interval],
+        "paired_interval": rounded(change.interval),
         "retention": {each.name: {name: n.strict for name, n in each.categories.items()} for each in checks},
         "clear_losses": run.record.retention.to_json().get("losses") if run.record.retention else None,
     }
@@ -106,7 +106,7 @@ def main() -> None:
         results[name] = describe(run, before, after[name])
     for name in ("more-sft", "successes"):
         interval = compare(after["dpo"], after[name])[ALL_ITEMS].interval
-        results[name]["paired_interval_over_dpo"] = [round(end, 3) for end in interval]
+        results[name]["paired_interval_over_dpo"] = rounded(interval)
     report(results, arguments.output)
 
 
