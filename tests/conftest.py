@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import os
@@ -98,6 +99,9 @@ def quick(model, lessons):
 
 
 def pytest_runtest_setup(item):
+    # Each training run collects garbage several times, and looking through all that is imported takes half a second.
+    gc.collect()
+    gc.freeze()
     if item.get_closest_marker("gpu"):
         import torch
 

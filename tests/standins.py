@@ -12,6 +12,10 @@ from urllib.parse import unquote
 COMMIT = "c" * 40
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # With the default of 5, a client's sixth connection waits a second to try again.
+
+
 @contextmanager
 def serving(answer):
     """`answer(method, path, headers, body)` gives a status, a body, and optionally headers."""
@@ -33,7 +37,7 @@ def serving(answer):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"

@@ -1,22 +1,15 @@
 """FSDP2 and DDP on two real ranks, against one process."""
 
-import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests import tiny
+from tests import forked, tiny
 
 
 def with_fsdp(*words, **env):
-    launch = tiny.command(*words, ranks=2)
-    module = launch.index("-m")
-    launch[module : module + 2] = [str(Path(__file__).with_name("fsdp_on_cpus.py"))]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | env
-    done = subprocess.run(launch, env=env, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done
+    program = Path(__file__).with_name("fsdp_on_cpus.py").read_text()
+    return forked.run(*words, ranks=2, program=program, **env)
 
 
 def assert_same_adapters(first, second):
@@ -47,5 +40,5 @@ def test_multimodal_gemma_trains_under_ddp(cli, quick, tmp_path):
     base = tiny.save_multimodal(Path("base"), "gemma4")
     settings = ["train", *quick, f"model.name={base}", "eval=none", "trainer.use_cpu=true"]
     cli(*settings, "trainer.per_device_train_batch_size=4", "output_dir=one")
-    tiny.run(*settings, "trainer.per_device_train_batch_size=2", "output_dir=two", cwd=tmp_path, ranks=2)
+    forked.run(*settings, "trainer.per_device_train_batch_size=2", "output_dir=two", cwd=tmp_path, ranks=2)
     assert_same_adapters("one", "two")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests import tiny
+from tests import forked, tiny
 
 
 def predictions(run):
@@ -50,7 +50,7 @@ def test_two_ranks_give_the_adapter_and_the_scores_of_one(cli, quick, tmp_path):
 
 def test_two_ranks_score_a_single_item(tuned, tmp_path):
     single = tiny.write(tmp_path / "single.jsonl", tiny.LESSONS[2:3])
-    tiny.run("eval", tuned / "adapter", f"eval.path={single}", cwd=tmp_path, ranks=2)
+    forked.run("eval", tuned / "adapter", f"eval.path={single}", cwd=tmp_path, ranks=2)
     (run,) = (tmp_path / "runs").iterdir()
     assert [len(rows) for rows in predictions(run).values()] == [1]
     assert tiny.metrics(run)["evals"][0]["categories"]["own"]["strict"] == 1
@@ -64,7 +64,7 @@ def test_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path
         "trainer.max_steps=3",
         "trainer.learning_rate=1e30,1e-3",
     ]
-    done = tiny.run("train", *settings, "-m", cwd=tmp_path, ranks=2, code=1)
+    done = forked.run("train", *settings, "-m", cwd=tmp_path, ranks=2, code=1)
     (sweep,) = (tmp_path / "runs").iterdir()
     first, second = (tiny.metrics(sweep / name) for name in "01")
     assert (first["status"], second["status"]) == ("failed", "finished") and first["wandb_id"] != second["wandb_id"]
@@ -83,7 +83,7 @@ def test_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path
 
 
 def test_a_launch_of_unrelated_jobs_is_refused(quick, tmp_path):
-    assert "run apart" in tiny.run("train", *quick, cwd=tmp_path, code=2, WORLD_SIZE="2").stderr
+    assert "run apart" in forked.run("train", *quick, cwd=tmp_path, code=2, WORLD_SIZE="2").stderr
     launch = [tiny.command(ranks=2)[0], "launch", "--cpu", "--num_processes", "2", "-m", "tooltune", "train", *quick]
     done = subprocess.run(launch, cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (
@@ -109,7 +109,7 @@ def test_jobs_of_a_sweep_leave_nothing_behind(cli, quick):
 
 def test_optuna_maximises_the_dev_score(quick, lessons, tmp_path):
     settings = [*quick, f"eval.path={lessons}", "hydra.sweeper.n_trials=2", "output_dir=sweep"]
-    tiny.run("train", "lr-sweep", *settings, cwd=tmp_path)
+    forked.run("train", "lr-sweep", *settings, cwd=tmp_path)
     jobs = [json.loads(file.read_text()) for file in sorted(tmp_path.glob("sweep/*/job.json"))]
     assert len(jobs) == 2 and jobs[0]["overrides"] != jobs[1]["overrides"]
     (results,) = tmp_path.glob("sweep/.hydra/0/optimization_results.yaml")
@@ -118,7 +118,7 @@ def test_optuna_maximises_the_dev_score(quick, lessons, tmp_path):
 
 def test_the_submitit_launcher(quick, tmp_path):
     (tmp_path / "train.yaml").write_text("eval: none\nlora: {r: 3}\n")
-    done = tiny.run(
+    done = forked.run(
         "train",
         "train.yaml",
         *quick,

@@ -1,8 +1,6 @@
 """`method=dpo`, against TRL's own trainer, and through the whole command."""
 
 import json
-import subprocess
-import sys
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,7 @@ from transformers import TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 import tooltune
-from tests import gradients, tiny
+from tests import forked, gradients, tiny
 from tests.test_distributed import assert_same_adapters, with_fsdp
 from tests.tiny import calls
 from tooltune.config import SharingConfig
@@ -134,8 +132,7 @@ main(sys.argv[1:])
 
 def test_a_killed_run_resumes_to_the_same_weights_and_exports(cli, dpo, tuned, monkeypatch):
     cli(*dpo, "output_dir=whole")
-    killed = subprocess.run([sys.executable, "-c", KILLED, *dpo, "output_dir=broken"], capture_output=True, timeout=200)
-    assert killed.returncode == -9, killed.stderr
+    forked.run(*dpo, "output_dir=broken", program=KILLED, code=-9)
     monkeypatch.delattr(PairTrainer, "_log_probabilities_of_all")
     cli("train", "resume=broken")
     whole, resumed, start = map(tiny.weights, ["whole", "broken", tuned])
@@ -151,7 +148,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_exports(cli, dpo, tuned, m
 def test_two_ranks_give_the_adapter_of_one_process(cli, dpo, tmp_path):
     settings = [*dpo, "sharing.token_budget=100", "trainer.loss_type=[sigmoid,sft]"]
     cli(*settings, "trainer.per_device_train_batch_size=4", "output_dir=one")
-    tiny.run(*settings, "output_dir=ddp", cwd=tmp_path, ranks=2)
+    forked.run(*settings, "output_dir=ddp", cwd=tmp_path, ranks=2)
     with_fsdp(*settings, "output_dir=fsdp")
     assert_same_adapters("one", "ddp")
     assert_same_adapters("one", "fsdp")

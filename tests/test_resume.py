@@ -2,15 +2,13 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
-from tests import tiny
+from tests import forked, tiny
 from tooltune.files import file_digest
 
 # The real command, which sends itself a signal at a chosen point so that the test does not race with it.
@@ -52,12 +50,11 @@ def settings(quick, lessons):
 def test_an_interrupted_run_ends_as_an_unbroken_one(cli, settings, tmp_path, method, step, number, newest, tracker):
     cli("train", *settings, "output_dir=whole")
     words = [method, str(step), str(int(number)), "train", *settings, f"tracker={tracker}", "output_dir=broken"]
-    done = subprocess.run([sys.executable, "-c", INTERRUPTED, *words], capture_output=True, text=True, timeout=200)
-    assert done.returncode == (-9 if number == signal.SIGKILL else 130), done.stderr
+    forked.run(*words, program=INTERRUPTED, code=-9 if number == signal.SIGKILL else 130)
     assert max(path.name for path in Path("broken/checkpoints").glob("checkpoint-*")) == f"checkpoint-{newest}"
     before = tiny.metrics("broken")
     if tracker == "wandb":
-        tiny.run("train", "resume=broken", cwd=tmp_path)
+        forked.run("train", "resume=broken", cwd=tmp_path)
         assert {path.name for path in Path("broken").glob("wandb/offline-run-*/*.wandb")} == {
             f"run-{before['wandb_id']}.wandb"
         }

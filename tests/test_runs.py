@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tests import tiny
+from tests import forked, tiny
 from tooltune import files, runs
 from tooltune.errors import is_disk_full
 from tooltune.evaluation.engine import Evaluator
@@ -87,7 +87,7 @@ def test_a_folder_in_training_is_refused_to_a_second_command(cli, short, tmp_pat
 
     def save_and_try_another(trainer):
         save(trainer)
-        refusals.append(tiny.run("train", "resume=run", cwd=tmp_path, code=2).stderr)
+        refusals.append(forked.run("train", "resume=run", cwd=tmp_path, code=2).stderr)
 
     with monkeypatch.context() as patch:
         patch.setattr(TreeTrainer, "save_checkpoint", save_and_try_another)

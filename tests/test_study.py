@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests import tiny
+from tests import forked
 from tooltune.scoring.items import Verdict
 from tooltune.study.plan import Finding
 from tooltune.study.verdicts import judge
@@ -101,5 +101,5 @@ def test_the_format_study_runs_by_overrides(cli, model):
 
 
 def test_two_ranks_run_a_study(recipe):
-    tiny.run("study", recipe(findings={"helps": {"better": "tuned", "than": "base"}}), cwd=".", ranks=2)
+    forked.run("study", recipe(findings={"helps": {"better": "tuned", "than": "base"}}), cwd=".", ranks=2)
     assert list(json.loads(Path("out/study.json").read_text())["scores"]) == ["base", "tuned"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.toolformer_speed import direct_gain, direct_loss
-from tests import tiny
+from tests import forked, tiny
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
@@ -206,10 +206,10 @@ def test_a_run_on_two_ranks_or_killed_and_resumed_gives_the_same_annotations(mod
         "toolformer.limit=5",
         "trainer.max_steps=1",
     ]
-    out = tiny.run("toolformer", *settings, "output_dir=two", cwd=tmp_path, ranks=2).stdout
-    tiny.run("toolformer", *settings, "output_dir=killed", cwd=tmp_path, code=-9, KILL_AT="7")
+    out = forked.run("toolformer", *settings, "output_dir=two", cwd=tmp_path, ranks=2).stdout
+    forked.run("toolformer", *settings, "output_dir=killed", cwd=tmp_path, code=-9, KILL_AT="7")
     assert len(tiny.read(tmp_path / "killed/annotations.jsonl")) == 3
-    tiny.run("toolformer", "resume=killed", cwd=tmp_path, KILL_AT="5")
+    forked.run("toolformer", "resume=killed", cwd=tmp_path, KILL_AT="5")
     rows = tiny.read(tmp_path / "two/annotations.jsonl")
     assert rows == tiny.read(tmp_path / "killed/annotations.jsonl") and rows[0]["text"].count("[Echo(") == 2
     report = json.loads((tmp_path / "two/data_report.json").read_text())
