@@ -1,4 +1,4 @@
-# The best small tool caller found so far, from real and synthetic traces, on two CPU cores.
+# Teaches a model that cannot call tools to do so, from real and synthetic traces, on two CPU cores.
 model: smollm2-360m
 data:
   path:
