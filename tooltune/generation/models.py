@@ -88,10 +88,15 @@ def import_bitsandbytes_offline() -> None:
     logging.getLogger("bitsandbytes.backends.cpu").setLevel(logging.ERROR)
     was_offline = hub_settings.HF_HUB_OFFLINE
     hub_settings.HF_HUB_OFFLINE = True
+    # It would tell users who are online that the Hub is in offline mode.
+    kernels_log = logging.getLogger("kernels")
+    level = kernels_log.level
+    kernels_log.setLevel(logging.ERROR)
     try:
         import_module("bitsandbytes")
     finally:
         hub_settings.HF_HUB_OFFLINE = was_offline
+        kernels_log.setLevel(level)
 
 
 def load_base(
