@@ -18,7 +18,7 @@ def dumps(value: object) -> str:
 
 
 def digest(value: object) -> str:
-    """The SHA-256 of the value's JSON."""
+    """The SHA-256 of the value's JSON. Other objects count by their `str`, so keep them out of stored keys."""
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 

@@ -4,7 +4,7 @@ So the same command goes on where it stopped, and another never mixes in. Users 
 text that is hashed is a stored format. It is spelled out here, and does not follow the classes that it describes.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from tooltune.config import EndpointConfig, EvalConfig
@@ -13,7 +13,8 @@ from tooltune.generation.adapters import ModelSpec
 from tooltune.records import ScoredModel
 from tooltune.rollouts.task_sets import TaskSet
 from tooltune.scoring.items import Benchmark, Item
-from tooltune.trace import Tool, Trace, Turn
+from tooltune.stored_keys import tools_text, trace_text, turns_text
+from tooltune.trace import Trace
 
 
 def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
@@ -34,7 +35,7 @@ def evaluation_name(
     model: ScoredModel, config: EvalConfig, examples: Sequence[Trace], benchmark: Benchmark | TaskSet, edition: int
 ) -> str:
     """`edition` is that of the prompt templates."""
-    shown = [_trace_text(trace) for trace in examples]
+    shown = [trace_text(trace) for trace in examples]
     wording = [config.guided, config.shots, config.shots_by, config.max_new_tokens, shown]
     if isinstance(benchmark, TaskSet):
         drawn = [config.attempts, config.temperature] if benchmark.is_own and config.attempts > 1 else None
@@ -54,33 +55,6 @@ def item_text(item: Item) -> str:
     """The text that stands for an item in the hash."""
     return (
         f"Item(id={item.id!r}, category={item.category!r}, "
-        f"tools={_tools_text(item.tools)}, turns={_turns_text(item.turns)}, "
+        f"tools={tools_text(item.tools)}, turns={turns_text(item.turns)}, "
         f"expected={item.expected!r}, functions={item.functions!r})"
     )
-
-
-def _trace_text(trace: Trace) -> str:
-    return f"Trace(id={trace.id!r}, tools={_tools_text(trace.tools)}, turns={_turns_text(trace.turns)})"
-
-
-def _tools_text(tools: Sequence[Tool]) -> str:
-    return _tuple_text(
-        f"Tool(name={tool.name!r}, description={tool.description!r}, parameters={tool.parameters!r})" for tool in tools
-    )
-
-
-def _turns_text(turns: Sequence[Turn]) -> str:
-    return _tuple_text(map(_turn_text, turns))
-
-
-def _turn_text(turn: Turn) -> str:
-    calls = _tuple_text(f"Call(name={call.name!r}, arguments={call.arguments!r})" for call in turn.calls)
-    return (
-        f"Turn(role={turn.role!r}, content={turn.content!r}, calls={calls}, "
-        f"thought={turn.thought!r}, weight={turn.weight!r})"
-    )
-
-
-def _tuple_text(members: Iterable[str]) -> str:
-    texts = list(members)
-    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"

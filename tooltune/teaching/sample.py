@@ -56,7 +56,7 @@ def sample(job: SampleJob) -> None:
     tasks = own_tasks(traces, executor)
 
     # Named after all that shapes an attempt, but not their number: asking for more goes on from those that there are.
-    name = digest([identify(spec, EndpointConfig()).to_json(), tasks.content, job.sampling])[:8]
+    name = digest([identify(spec, EndpointConfig()).to_json(), tasks.content, _sampling_text(job.sampling)])[:8]
     journal = EpisodeJournal(job.output.with_name(f"{job.output.stem}.episodes") / f"{name}.jsonl")
     rollout = ResumableRollout(ranks, job.attempts, tasks.max_steps, Prompting(job.sampling), job.batch_size)
     try:
@@ -67,6 +67,14 @@ def sample(job: SampleJob) -> None:
     warn_of_breakdowns(episodes)
     by_task = [list(attempts) for _, attempts in groupby(episodes, key=lambda episode: episode.trace.id)]
     ranks.once(lambda: _write(job, traces, by_task))
+
+
+def _sampling_text(sampling: Sampling) -> str:
+    """Episodes are stored under its hash, so it is spelled out and does not follow the class."""
+    return (
+        f"Sampling(max_new_tokens={sampling.max_new_tokens!r}, temperature={sampling.temperature!r}, "
+        f"top_p={sampling.top_p!r}, seed={sampling.seed!r})"
+    )
 
 
 def _check_outputs(job: SampleJob) -> None:

@@ -16,6 +16,7 @@ from tooltune.formats.grammar import Constraint
 from tooltune.generation.request import Policy, PolicySource, Request, Sampling
 from tooltune.progress import shown
 from tooltune.schema import violation
+from tooltune.stored_keys import turns_text
 from tooltune.teaching.generate.journal import Journal
 from tooltune.trace import Json, Reply, Turn
 
@@ -118,7 +119,12 @@ class Teacher(ExitStack):
         return [self._journal[key]["text"] for key in keys]
 
     def _key(self, question: Question) -> str:
-        return digest([self.name, self._thinking_tokens, question])[:24]
+        """Paid answers are stored under it, so it is spelled out. A new field joins it only where that is set."""
+        text = (
+            f"Question(turns={turns_text(question.turns)}, most_tokens={question.most_tokens!r}, "
+            f"temperature={question.temperature!r}, seed={question.seed!r}, schema={question.schema!r})"
+        )
+        return digest([self.name, self._thinking_tokens, text])[:24]
 
     def _affordable(self, questions: list[Question]) -> list[Question]:
         if self._cap is None:
