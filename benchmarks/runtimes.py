@@ -11,10 +11,10 @@ from pathlib import Path
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.pipeline import traces_at
+from tooltune.exporting.runtime_checks import check_runtimes, references
+from tooltune.exporting.samples import Samples
 from tooltune.generation import adapters, models
 from tooltune.generation.inference import for_inference
-from tooltune.shipping.runtime_checks import check_runtimes, references
-from tooltune.shipping.samples import Samples
 
 CONTEXT = 8192
 

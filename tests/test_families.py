@@ -10,9 +10,9 @@ from tests import templates, tiny
 from tests.tiny import WEATHER, calls, tool, trace, user
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
+from tooltune.exporting.ollama.modelfile import modelfile
 from tooltune.formats.frames import format_for, suggest_native
 from tooltune.formats.grammar import Constraint
-from tooltune.shipping.modelfile import modelfile
 from tooltune.trace import Call, Turn, to_messages
 
 # By the start of the template's name. The first that fits applies, and None is a refusal.

@@ -11,8 +11,8 @@ from datasets import Dataset
 
 import tooltune
 from tests import tiny
+from tooltune.exporting.export import Options
 from tooltune.files import dumps
-from tooltune.shipping.export import Options
 from tooltune.training.trainer import TreeTrainer
 
 # Neither Hydra nor a table may change this text.

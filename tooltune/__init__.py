@@ -58,7 +58,7 @@ def export(
     trust_remote_code: bool = False,
 ) -> Path:
     """Runs `tooltune export`, whose flags these are. Gives the folder, which appears only if the checks pass."""
-    from tooltune.shipping import export as exporting
+    from tooltune.exporting import export as exporting
 
     options = exporting.Options(
         merge=merge,

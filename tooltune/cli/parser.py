@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command, count
 from tooltune.cli.data_arguments import add_data_commands
-from tooltune.cli.shipping_arguments import add_shipping_commands
+from tooltune.cli.export import add_export_commands
 from tooltune.cli.teaching_arguments import add_teaching_commands
 
 _KEYS = """main keys:
@@ -113,7 +113,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add_data_commands(commands)
     add_teaching_commands(commands)
     _add_result_commands(commands)
-    add_shipping_commands(commands)
+    add_export_commands(commands)
     _add_serving_commands(commands)
     arguments, rest = parser.parse_known_args(argv)
     takes_settings = arguments.handler == "jobs:run"

@@ -27,7 +27,7 @@ def serve(arguments: argparse.Namespace) -> None:
 
         from tooltune.generation.models import load
         from tooltune.generation.worker import Worker
-        from tooltune.shipping.server import Settings, create_app
+        from tooltune.serving.app import Settings, create_app
 
         folder = Path(arguments.run)
         settings = Settings(

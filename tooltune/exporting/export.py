@@ -6,6 +6,12 @@ from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import RunError, UsageError
+from tooltune.exporting import weights
+from tooltune.exporting.checks import Checks
+from tooltune.exporting.gguf_export import GgufExport
+from tooltune.exporting.model_card import model_card
+from tooltune.exporting.options import Options
+from tooltune.exporting.samples import Samples
 from tooltune.files import atomic_folder, read_json, write_json, write_text
 from tooltune.formats.template import DATE
 from tooltune.generation import adapters, models
@@ -15,12 +21,6 @@ from tooltune.generation.models import LoadedModel
 from tooltune.generation.pretrained import model_class
 from tooltune.generation.request import Request, Sampling
 from tooltune.runs import is_run, refuse_used
-from tooltune.shipping import weights
-from tooltune.shipping.card import model_card
-from tooltune.shipping.checks import Checks
-from tooltune.shipping.for_runtimes import GgufExport
-from tooltune.shipping.options import Options
-from tooltune.shipping.samples import Samples
 from tooltune.trace import Call, Json, to_messages
 
 log = logging.getLogger(__name__)

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from tooltune.config import ModelConfig
 from tooltune.errors import RunError
+from tooltune.exporting import gguf, weights
+from tooltune.exporting.checks import GgufChecks
+from tooltune.exporting.ollama import modelfile
+from tooltune.exporting.options import Options
+from tooltune.exporting.runtime_checks import Reference, check_runtimes, references
+from tooltune.exporting.samples import MOST_PINNED, Samples
 from tooltune.files import read_json, write_json, write_text
 from tooltune.formats import Format
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.models import LoadedModel
-from tooltune.shipping import gguf, modelfile, weights
-from tooltune.shipping.checks import GgufChecks
-from tooltune.shipping.options import Options
-from tooltune.shipping.runtime_checks import Reference, check_runtimes, references
-from tooltune.shipping.samples import MOST_PINNED, Samples
 from tooltune.trace import Tool, Turn
 
 # Ollama's default of 4,096 tokens would drop the start of a long conversation without a word.

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tooltune.exporting.ollama.go_template import Code, action, block, cases, quote, switch, text
+from tooltune.exporting.ollama.layout import Notation, Pairs
 from tooltune.formats.arguments import fields, layers
-from tooltune.shipping.go_template import Code, action, block, cases, quote, switch, text
-from tooltune.shipping.ollama_layout import Notation, Pairs
 from tooltune.trace import Json, Tool
 
 # Objects that lie deeper in a call's arguments keep Ollama's alphabetical order.

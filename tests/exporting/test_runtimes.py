@@ -11,12 +11,13 @@ from transformers import AutoTokenizer
 from tests import templates, tiny
 from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import ModelConfig, TargetConfig
+from tooltune.exporting import export, gguf, runtimes
+from tooltune.exporting.ollama import modelfile
+from tooltune.exporting.runtime_checks import RUNTIMES, chat_request
 from tooltune.formats.frames import format_for
 from tooltune.generation import adapters
 from tooltune.generation.tokenizers import load_format
 from tooltune.schema import make_tool
-from tooltune.shipping import export, gguf, modelfile, runtimes
-from tooltune.shipping.runtime_checks import RUNTIMES, chat_request
 from tooltune.trace import Tool, Turn
 
 MISSING = [kind.name for kind in RUNTIMES if not kind.program()]

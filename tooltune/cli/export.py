@@ -1,19 +1,21 @@
-"""The arguments of `export` and `publish`."""
+"""`export` and `publish`."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
 from tooltune.cli.arguments import add_command
+from tooltune.exporting.options import Options
 
 
-def add_shipping_commands(commands: Any) -> None:
+def add_export_commands(commands: Any) -> None:
     export = add_command(
-        commands, "export", "shipping:export", "write a checked adapter, merged model or GGUF, with its card"
+        commands, "export", "export:export", "write a checked adapter, merged model or GGUF, with its card"
     )
     export.add_argument("run", metavar="RUN")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
 
-    publish = add_command(commands, "publish", "shipping:publish", "upload an export to the Hugging Face Hub")
+    publish = add_command(commands, "publish", "export:publish", "upload an export to the Hugging Face Hub")
     publish.add_argument("run", metavar="RUN", help="a run folder, or a finished export")
     publish.add_argument("repo_id", metavar="REPO_ID")
     publish.add_argument("--public", action="store_true", help="the default is private")
@@ -35,3 +37,29 @@ def add_shipping_commands(commands: Any) -> None:
         command.add_argument("--no-pin-tools", action="store_true", help="keep your tools' text out of the Modelfile")
         command.add_argument("--no-runtime-check", action="store_true", help="do not start llama.cpp or Ollama")
         command.add_argument("--trust-remote-code", action="store_true", help="let the base model run its own code")
+
+
+def _options(arguments: argparse.Namespace) -> Options:
+    return Options(
+        merge=arguments.merge,
+        tolerance=arguments.tolerance,
+        base_model=arguments.base_model,
+        trust_remote_code=arguments.trust_remote_code,
+        gguf=arguments.gguf,
+        traces=arguments.traces,
+        pin_tools=not arguments.no_pin_tools,
+        check_runtimes=not arguments.no_runtime_check,
+    )
+
+
+def export(arguments: argparse.Namespace) -> None:
+    from tooltune.exporting.export import export
+
+    checks = export(arguments.run, arguments.output, _options(arguments))
+    print(f"Wrote {arguments.output}. " + "\n".join(checks.lines()))
+
+
+def publish(arguments: argparse.Namespace) -> None:
+    from tooltune.exporting.publish import publish
+
+    publish(arguments.run, arguments.repo_id, _options(arguments), arguments.public, arguments.dry_run)

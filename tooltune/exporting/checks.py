@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from tooltune.shipping.runtime_checks import RuntimeCheck
-from tooltune.shipping.samples import MOST_PINNED
+from tooltune.exporting.runtime_checks import RuntimeCheck
+from tooltune.exporting.samples import MOST_PINNED
 
 
 @dataclass

@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tooltune.exporting import runtimes
+from tooltune.exporting.runtimes import Runtime, RuntimeFailure
 from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, Format
 from tooltune.formats.base import DECODER
@@ -14,8 +16,6 @@ from tooltune.formats.native import call_id, spoken
 from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request
-from tooltune.shipping import runtimes
-from tooltune.shipping.runtimes import Runtime, RuntimeFailure
 from tooltune.trace import Call, Json, Reply, Tool, Turn, to_messages
 
 Starter = Callable[[Path, int], AbstractContextManager[Runtime]]

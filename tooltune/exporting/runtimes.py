@@ -14,7 +14,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tooltune.shipping import gguf, modelfile
+from tooltune.exporting import gguf
+from tooltune.exporting.ollama import modelfile
 from tooltune.trace import Json
 
 MODEL = "tooltune-export"

@@ -7,10 +7,11 @@ from huggingface_hub import CommitOperationAdd, HfApi
 from huggingface_hub.utils import validate_repo_id
 
 from tooltune.errors import UsageError, first_line
+from tooltune.exporting import gguf
+from tooltune.exporting.export import PLACEHOLDER, export
+from tooltune.exporting.ollama import modelfile
+from tooltune.exporting.options import Options
 from tooltune.generation.adapters import CARD
-from tooltune.shipping import gguf, modelfile
-from tooltune.shipping.export import PLACEHOLDER, export
-from tooltune.shipping.options import Options
 
 # Only what an export consists of. Anything else that was left in the folder stays here.
 _SENT = (

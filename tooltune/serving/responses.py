@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, field_validator
 from tooltune.files import dumps
 from tooltune.generation.worker import Done
 from tooltune.messages import BadRecord, responses_turns
-from tooltune.shipping.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
+from tooltune.serving.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
 from tooltune.trace import Call, Json, Turn
 
 

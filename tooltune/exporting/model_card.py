@@ -5,11 +5,11 @@ from pathlib import Path
 import jinja2
 import yaml
 
+from tooltune.exporting.checks import Checks
 from tooltune.files import read_json
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import retention, tables
 from tooltune.runs import Run
-from tooltune.shipping.checks import Checks
 from tooltune.trace import Json
 
 
@@ -33,7 +33,7 @@ def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Ch
     }
     environment = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, keep_trailing_newline=True)
     environment.filters["code"] = _as_code
-    return environment.from_string(Path(__file__).with_name("card.jinja").read_text(encoding="utf-8")).render(
+    return environment.from_string(Path(__file__).with_name("model_card.jinja").read_text(encoding="utf-8")).render(
         header=yaml.safe_dump(header, sort_keys=False),
         card=card,
         merged=merged,

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import jinja2
 
+from tooltune.exporting import gguf
+from tooltune.exporting.ollama.call_arguments import ArgumentWriter
+from tooltune.exporting.ollama.go_template import Code, action, block, cases, quote, switch, text
+from tooltune.exporting.ollama.layout import STARTS, Kind, Layout, Pieces, Slot
 from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.array import DECOY
 from tooltune.formats.families import HARMONY, LLAMA
 from tooltune.formats.tagged import OPEN
-from tooltune.shipping import gguf
-from tooltune.shipping.go_template import Code, action, block, cases, quote, switch, text
-from tooltune.shipping.modelfile_arguments import ArgumentWriter
-from tooltune.shipping.ollama_layout import STARTS, Kind, Layout, Pieces, Slot
 from tooltune.trace import Tool
 
 FILE = "Modelfile"

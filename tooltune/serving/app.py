@@ -14,9 +14,9 @@ from starlette.exceptions import HTTPException
 
 from tooltune.errors import UsageError
 from tooltune.generation.worker import Done, Event, Ticket, Worker
-from tooltune.shipping.chat_completions import ChatBody
-from tooltune.shipping.protocol import ApiError, Body, Writer
-from tooltune.shipping.responses import ResponsesBody
+from tooltune.serving.chat_completions import ChatBody
+from tooltune.serving.protocol import ApiError, Body, Writer
+from tooltune.serving.responses import ResponsesBody
 from tooltune.trace import NO_TOOL_FITS, Json
 
 

@@ -11,11 +11,11 @@ from transformers import AutoTokenizer
 
 from tests import standins, tiny
 from tooltune.config import TargetConfig
+from tooltune.exporting import export, weights
+from tooltune.exporting.ollama.modelfile import modelfile
+from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
-from tooltune.shipping import export, weights
-from tooltune.shipping.modelfile import modelfile
-from tooltune.shipping.runtime_checks import check_runtimes
 from tooltune.trace import Tool
 from tooltune.training.tokenising import tokenise
 

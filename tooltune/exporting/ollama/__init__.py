@@ -1,0 +1,1 @@
+"""Writes the Modelfile with which Ollama gives a model the prompts of training."""

@@ -1,1 +1,0 @@
-"""Export, publish and serve."""
