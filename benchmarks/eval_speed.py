@@ -12,13 +12,13 @@ import torch
 
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
+from tooltune.envs import bfcl
 from tooltune.formats.grammar import Constraint
 from tooltune.generation import adapters, models
 from tooltune.generation.inference import for_inference
 from tooltune.generation.local import LocalPolicy
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.request import Request, Sampling
-from tooltune.scoring import bfcl
 
 T = TypeVar("T")
 BATCH_SIZE = 32

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import tooltune
 from benchmarks.common import report, rounded
+from tooltune.envs.verdicts import Verdict, read_verdicts
+from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.exporting import runtimes
 from tooltune.runs import Run
-from tooltune.scoring.comparison import ALL_ITEMS, compare
-from tooltune.scoring.items import Verdict, read_verdicts
 from tooltune.trace import Json
 
 CONTEXT = 8192

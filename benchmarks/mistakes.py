@@ -18,12 +18,13 @@ from tooltune.cli import recipes
 from tooltune.cli.main import main as run_command
 from tooltune.config import DataConfig, ModelConfig, SharingConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
+from tooltune.envs.items import OWN_TASKS
+from tooltune.envs.verdicts import Verdict, read_verdicts
+from tooltune.evaluation.retention import NAME as RETENTION
+from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.generation import adapters
 from tooltune.generation.tokenizers import load_format
 from tooltune.runs import Run, is_run
-from tooltune.scoring.comparison import ALL_ITEMS, compare
-from tooltune.scoring.items import OWN_TASKS, Verdict, read_verdicts
-from tooltune.scoring.retention import NAME as RETENTION
 from tooltune.settings import merged
 from tooltune.trace import Json
 from tooltune.training.data import Encoding, encode_sources

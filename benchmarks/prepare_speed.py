@@ -36,9 +36,9 @@ def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
     """All that `train` does between loading the tokenizer and loading the model, for each file in turn."""
     from tooltune.config import DataConfig, ModelConfig, TargetConfig
     from tooltune.data_prep.sources import resolve
+    from tooltune.envs.bfcl import download
     from tooltune.generation.adapters import ModelSpec
     from tooltune.generation.tokenizers import load_format
-    from tooltune.scoring import download
     from tooltune.training import preview
     from tooltune.training.data import Encoding, encode_sources
 

@@ -5,7 +5,7 @@ import zipfile
 from contextlib import contextmanager
 from unittest.mock import MagicMock, patch
 
-from tooltune.scoring import download
+from tooltune.envs.bfcl import download
 
 STAND_INS = (
     "constants.model_config model_handler model_handler.base_handler model_handler.utils "

@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 from tests import tiny
 from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
+from tooltune.envs import bfcl
+from tooltune.envs.scorers import steps
 from tooltune.evaluation import naming
 from tooltune.files import digest
 from tooltune.formats.base import EDITION
@@ -23,7 +25,6 @@ from tooltune.generation.decoding import decode
 from tooltune.generation.local import LocalPolicy
 from tooltune.generation.request import Request, Sampling
 from tooltune.generation.shots import Shots
-from tooltune.scoring import bfcl, own
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_every_bfcl_item_keeps_its_released_fingerprint():
 def test_a_few_shot_evaluation_keeps_its_released_name():
     spec = ModelSpec(ModelConfig(), TargetConfig())
     config = EvalConfig(shots=2, shots_path="any", guided="json")
-    benchmark = own.benchmark(tiny.LESSONS, None)
+    benchmark = steps.benchmark(tiny.LESSONS, None)
     name = naming.evaluation_name(naming.identify(spec, config.endpoint), config, tiny.LESSONS, benchmark, EDITION)
     assert name == "held-out-481e36ba"
 
@@ -184,7 +185,7 @@ def test_an_evaluation_goes_on_with_the_prompts_that_it_began_with(cli, model, l
 
 def test_a_schema_that_is_only_written_differently_is_another_evaluation():
     def name(tool, edition):
-        benchmark = own.benchmark([trace([tool], user("Oslo?"), calls(("weather", {"city": "Oslo"})))], None)
+        benchmark = steps.benchmark([trace([tool], user("Oslo?"), calls(("weather", {"city": "Oslo"})))], None)
         model = naming.identify(ModelSpec(ModelConfig(), TargetConfig()), EndpointConfig())
         return naming.evaluation_name(model, EvalConfig(), [], benchmark, edition)
 

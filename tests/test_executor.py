@@ -17,9 +17,9 @@ import tooltune
 from tests import shop, standins, tiny
 from tests.shop import BUY, Scripted, call, say
 from tooltune.data_prep.tool_lists import executor_for, load_tools
+from tooltune.envs.rollout import rollout
+from tooltune.envs.task_sets import own_tasks
 from tooltune.errors import UsageError
-from tooltune.rollouts.loop import rollout
-from tooltune.rollouts.task_sets import own_tasks
 from tooltune.tools.executor import Session
 from tooltune.trace import Call
 

@@ -11,6 +11,7 @@ from tests import strategies, tiny
 from tests.tiny import AWKWARD, NOTE, WEATHER, calls, tool, trace, user
 from tooltune.config import TargetConfig
 from tooltune.data_prep.pipeline import read_traces
+from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.formats import Frame, make_format
 from tooltune.formats.frames import format_for
@@ -18,7 +19,6 @@ from tooltune.formats.grammar import MAX_FREE_KEYS, Constraint
 from tooltune.formats.rows import row_writer
 from tooltune.generation.guided import Guide
 from tooltune.schema import normalise_parameters, violation
-from tooltune.scoring import bfcl
 from tooltune.trace import Call, Tool, Turn, to_messages
 from tooltune.training.examples import join_steps
 from tooltune.training.tokenising import tokenise

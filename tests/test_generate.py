@@ -13,8 +13,8 @@ from tests.teacher import TOOLS_FILE, Teacher
 from tests.tiny import calls, user
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.tool_lists import executor_for, load_tools
-from tooltune.rollouts.loop import rollout
-from tooltune.rollouts.task_sets import own_tasks
+from tooltune.envs.rollout import rollout
+from tooltune.envs.task_sets import own_tasks
 from tooltune.teaching.generate.plan import Kind
 from tooltune.trace import Reply, Turn
 

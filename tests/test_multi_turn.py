@@ -12,10 +12,11 @@ import pytest
 
 from tests import official, tiny
 from tests.shop import Scripted, call, say
-from tooltune.rollouts.loop import rollout
-from tooltune.rollouts.task_sets import multi_turn_tasks
-from tooltune.scoring import bfcl, download
-from tooltune.scoring.multi_turn import CATEGORIES, judge_turns
+from tooltune.envs import bfcl
+from tooltune.envs.bfcl import download
+from tooltune.envs.bfcl.multi_turn import CATEGORIES, judge_turns
+from tooltune.envs.rollout import rollout
+from tooltune.envs.task_sets import multi_turn_tasks
 from tooltune.trace import Call, Reply
 
 

@@ -8,8 +8,8 @@ from random import Random
 import pytest
 
 from tests.official import eval_runner
-from tooltune.scoring import bfcl
-from tooltune.scoring.checker import judge, language_of
+from tooltune.envs import bfcl
+from tooltune.envs.bfcl.checker import judge, language_of
 from tooltune.trace import Call, Reply
 
 FAIL_ON_THEIR_OWN_ANSWERS = {

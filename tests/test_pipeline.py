@@ -7,8 +7,8 @@ from tests import tiny
 from tests.tiny import WEATHER, calls, tool, trace, user
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.synth import calculator, sets
+from tooltune.envs import bfcl
 from tooltune.schema import normalise
-from tooltune.scoring import bfcl
 from tooltune.trace import Turn
 
 

@@ -11,8 +11,9 @@ from peft import PeftModel
 from tests import tiny
 from tests.shop import call, say
 from tooltune.data_prep.synth import rehearsal
+from tooltune.envs import bfcl
+from tooltune.evaluation import retention
 from tooltune.generation.local import LocalPolicy
-from tooltune.scoring import bfcl, retention
 from tooltune.similarity import words
 from tooltune.trace import Call, Reply
 

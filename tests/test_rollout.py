@@ -7,14 +7,14 @@ from functools import partial
 import pytest
 
 from tests import tiny
+from tooltune.envs.environment import Task
+from tooltune.envs.journal import Journal
+from tooltune.envs.resumable import ResumableRollout
+from tooltune.envs.rollout import Ending, Prompting, replay, rollout
+from tooltune.envs.verdicts import Verdict
 from tooltune.errors import Stopped
 from tooltune.generation.request import Sampling
 from tooltune.ranks import Ranks
-from tooltune.rollouts.environments import Task
-from tooltune.rollouts.journal import Journal
-from tooltune.rollouts.loop import Attempt, Ending, Prompting, rollout
-from tooltune.rollouts.resumable import ResumableRollout
-from tooltune.scoring.items import Verdict
 from tooltune.trace import Call, Reply, Turn
 
 
@@ -78,11 +78,11 @@ class ReplayJournal(Journal):
         return {"id": episode.trace.id, "attempt": episode.attempt, "replies": list(map(asdict, episode.replies))}
 
     def from_row(self, task, row):
-        attempt = Attempt(task, row["attempt"], max_steps=9)
+        replies = []
         for reply in row["replies"]:
             calls = None if reply["calls"] is None else tuple(Call(**call) for call in reply["calls"])
-            episode = attempt.advance(Reply(**reply | {"calls": calls}))
-        return episode
+            replies.append(Reply(**reply | {"calls": calls}))
+        return replay(task, row["attempt"], 9, replies)
 
 
 def test_episodes_go_in_lock_step_and_see_their_own_history():

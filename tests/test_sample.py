@@ -8,10 +8,10 @@ import pytest
 from tests import shop, tiny
 from tests.shop import BUY, Scripted, call, say
 from tooltune.data_prep.tool_lists import executor_for
+from tooltune.envs import bfcl
+from tooltune.envs.rollout import rollout
+from tooltune.envs.task_sets import own_tasks
 from tooltune.generation.local import LocalPolicy
-from tooltune.rollouts.loop import rollout
-from tooltune.rollouts.task_sets import own_tasks
-from tooltune.scoring import bfcl
 from tooltune.teaching.lessons import Lessons
 from tooltune.trace import Reply, Turn
 

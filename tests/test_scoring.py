@@ -4,12 +4,16 @@ from collections import Counter
 import pytest
 
 from tests import tiny
+from tooltune.envs import bfcl
+from tooltune.envs.bfcl import download
+from tooltune.envs.bfcl.checker import judge
+from tooltune.envs.items import Item
+from tooltune.envs.scorers import steps
+from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
+from tooltune.evaluation import stats
+from tooltune.evaluation.stats import compare
 from tooltune.records import Counts
-from tooltune.scoring import bfcl, download, own, stats
-from tooltune.scoring.checker import judge
-from tooltune.scoring.comparison import compare
-from tooltune.scoring.items import Item, Verdict
 from tooltune.trace import Call, Reply
 
 PROPERTIES = {"degrees": {"type": "float"}, "offset": {"type": "string"}, "glaze": {"type": "string"}}
@@ -165,10 +169,10 @@ def test_verdicts_are_paired_by_id_over_the_items_that_both_have():
 
 
 def test_own_traces_give_match_names_and_f1():
-    (item,) = own.benchmark(tiny.LESSONS[2:3], None).items
+    (item,) = steps.benchmark(tiny.LESSONS[2:3], None).items
     oslo, rome = tiny.LESSONS[2].turns[1].calls
-    assert own.judge(item, Reply("", (rome, oslo))).strict
-    half = own.judge(item, Reply("", (oslo, Call("weather", {"city": "Bern"}))))
+    assert steps.judge(item, Reply("", (rome, oslo))).strict
+    half = steps.judge(item, Reply("", (oslo, Call("weather", {"city": "Bern"}))))
     assert (half.error, half.measures) == ("wrong value", {"tool_name_accuracy": 1.0, "argument_f1": 0.5})
 
 

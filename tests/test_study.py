@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from tests import forked
-from tooltune.scoring.items import Verdict
+from tooltune.envs.verdicts import Verdict
 from tooltune.study.plan import Finding
 from tooltune.study.verdicts import judge
 

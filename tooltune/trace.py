@@ -21,6 +21,8 @@ class Tool:
     parameters: Json = field(default_factory=lambda: {"type": "object", "properties": {}})
     # The JSON Schema as the user wrote it. Two tools that differ only in its spelling are the same tool.
     written: Json | None = field(default=None, repr=False, compare=False)
+    # The JSON that a benchmark prescribes for it, in prompts that list each tool as JSON.
+    listing: Json | None = field(default=None, repr=False, compare=False)
 
     @property
     def schema(self) -> Json:
@@ -44,6 +46,8 @@ class Tool:
 class Call:
     name: str
     arguments: Json
+    # The model wrote the arguments as a string of JSON. Runtimes read that, and BFCL's checker does not.
+    quoted: bool = field(default=False, repr=False, compare=False)
 
     def to_json(self) -> Json:
         return {"name": self.name, "arguments": self.arguments}
@@ -137,6 +141,8 @@ class Reply:
     status: Literal["ok", "cut_off", "failed"] = "ok"
     # It failed because the prompt is past the model's context, so asking again would not help.
     too_long: bool = False
+    # It failed because the endpoint's content filter withheld it.
+    filtered: bool = False
     # What it cost, or 0 if that is not known.
     prompt_tokens: int = field(default=0, repr=False, compare=False)
     new_tokens: int = field(default=0, repr=False, compare=False)
@@ -144,6 +150,12 @@ class Reply:
     @property
     def has_words(self) -> bool:
         return _has_words(self.content)
+
+    def as_turn(self) -> Turn:
+        """A reply that did not parse stays in the history as its text, and is no target to train on."""
+        if self.calls is None:
+            return Turn("assistant", self.text, weight=0)
+        return Turn("assistant", self.content, self.calls, self.thought)
 
 
 def _has_words(content: str) -> bool:

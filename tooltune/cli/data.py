@@ -6,10 +6,10 @@ from tooltune.config import Augment, DataConfig, Filters, TargetConfig
 from tooltune.data_prep import converting
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
+from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.files import write_json, write_jsonl
 from tooltune.reporting import data_tables
-from tooltune.scoring import bfcl
 
 
 def _options(arguments: argparse.Namespace) -> DataConfig:

@@ -2,13 +2,13 @@
 
 import argparse
 
+from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.evaluation import outputs
 from tooltune.files import write_jsonl
 from tooltune.formats import make_format
 from tooltune.reporting import html, tables
 from tooltune.runs import Run, runs_in
-from tooltune.scoring import bfcl
 
 
 def score(arguments: argparse.Namespace) -> None:

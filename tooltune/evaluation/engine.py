@@ -7,22 +7,22 @@ from pathlib import Path
 
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import traces_at
+from tooltune.envs import bfcl
+from tooltune.envs.environment import single_step_tasks
+from tooltune.envs.items import Benchmark
+from tooltune.envs.journal import EpisodeJournal, PredictionJournal
+from tooltune.envs.resumable import ResumableRollout
+from tooltune.envs.rollout import Ending, Episode, Prompting
+from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import RunError
+from tooltune.evaluation.stats import tally
 from tooltune.evaluation.verdicts import write_verdicts
 from tooltune.formats.grammar import Constraint
 from tooltune.generation.request import PolicySource, Sampling
 from tooltune.generation.shots import Shots
 from tooltune.ranks import Ranks
 from tooltune.records import EvalRecord
-from tooltune.rollouts.environments import single_step_tasks
-from tooltune.rollouts.journal import EpisodeJournal, PredictionJournal
-from tooltune.rollouts.loop import Ending, Episode, Prompting
-from tooltune.rollouts.resumable import ResumableRollout
-from tooltune.rollouts.task_sets import TaskSet
 from tooltune.runs import Claim, Run
-from tooltune.scoring import bfcl
-from tooltune.scoring.items import Benchmark
-from tooltune.scoring.stats import tally
 
 log = logging.getLogger(__name__)
 

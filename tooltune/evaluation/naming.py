@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tooltune.config import EndpointConfig, EvalConfig
+from tooltune.envs.items import Benchmark, Item
+from tooltune.envs.task_sets import TaskSet
 from tooltune.files import digest, dumps, file_digest
 from tooltune.generation.adapters import ModelSpec
 from tooltune.records import ScoredModel
-from tooltune.rollouts.task_sets import TaskSet
-from tooltune.scoring.items import Benchmark, Item
 from tooltune.stored_keys import tools_text, trace_text, turns_text
 from tooltune.trace import Trace
 

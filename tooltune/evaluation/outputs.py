@@ -6,15 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from tooltune.data_prep.containers import entries
+from tooltune.envs import bfcl
+from tooltune.envs.bfcl.checker import judge
+from tooltune.envs.bfcl.multi_turn import MultiTurnItem, judge_turns
+from tooltune.envs.items import Item
+from tooltune.envs.predictions import from_row, read_calls
+from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError, did_you_mean
+from tooltune.evaluation.stats import tally
 from tooltune.formats.base import Format
 from tooltune.records import EvalRecord
-from tooltune.scoring import bfcl
-from tooltune.scoring.checker import judge
-from tooltune.scoring.items import Item, Verdict
-from tooltune.scoring.multi_turn import MultiTurnItem, judge_turns
-from tooltune.scoring.predictions import from_row, read_calls
-from tooltune.scoring.stats import tally
 from tooltune.trace import Call, Json
 
 log = logging.getLogger(__name__)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at, traces_at
 from tooltune.data_prep.tool_lists import executor_for
+from tooltune.envs import bfcl
+from tooltune.envs.items import Benchmark
+from tooltune.envs.scorers import steps
+from tooltune.envs.task_sets import TaskSet, multi_turn_tasks, own_tasks
 from tooltune.errors import UsageError
-from tooltune.rollouts.task_sets import TaskSet, multi_turn_tasks, own_tasks
-from tooltune.scoring import bfcl, own
-from tooltune.scoring.items import Benchmark
 from tooltune.trace import Trace
 
 # What `eval.limit=auto` means on a CPU: items of each BFCL category, and steps or tasks of the user's own.
@@ -37,7 +38,7 @@ class Suite:
         if self.own_tasks:
             found.append(own_tasks(self.own_tasks, self._executor, self._limit(CPU_SAMPLE_OWN, split)))
         if self.own_traces:
-            found.append(own.benchmark(self.own_traces, self._limit(CPU_SAMPLE_OWN, split)))
+            found.append(steps.benchmark(self.own_traces, self._limit(CPU_SAMPLE_OWN, split)))
         if self._config.categories or not found:
             found += self._from_bfcl(self._config.categories or "non_live", split)
         return found

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from tooltune.envs.items import Benchmark, Item
+from tooltune.envs.rollout import Episode
+from tooltune.envs.task_sets import TaskSet
 from tooltune.files import dumps, write_jsonl
-from tooltune.rollouts.loop import Episode
-from tooltune.rollouts.task_sets import TaskSet
-from tooltune.scoring.items import Benchmark, Item
 from tooltune.trace import Json, Turn
 
 # Of one result. The whole is in episodes.jsonl.

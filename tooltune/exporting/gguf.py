@@ -11,9 +11,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from tooltune.envs.bfcl.download import pip_command
 from tooltune.errors import RunError, UsageError, did_you_mean, require_extra
 from tooltune.files import atomic_folder, cache_dir
-from tooltune.scoring.download import pip_command
 
 log = logging.getLogger(__name__)
 

@@ -161,8 +161,15 @@ DECODER = json.JSONDecoder(strict=False, parse_constant=_not_a_number, parse_flo
 
 
 def to_call(value: Any, key: str = "arguments") -> Call:
-    """Reads `{"name", "arguments"}`, and raises `ValueError` for anything else."""
-    if not (isinstance(value, dict) and isinstance(value.get("name"), str) and isinstance(value.get(key), dict)):
+    """Reads `{"name", "arguments"}`, and raises `ValueError` for anything else.
+
+    The arguments may be a string of JSON, as they may for Ollama and for vLLM's parser of Granite.
+    """
+    if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise ValueError("not a call")
-    json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair could not be saved or sent.
-    return Call(value["name"], value[key])
+    quoted = isinstance(value.get(key), str)
+    arguments = DECODER.decode(value[key]) if quoted else value.get(key)
+    if not isinstance(arguments, dict):
+        raise ValueError("the arguments are not an object")
+    json.dumps([value, arguments], ensure_ascii=False).encode()  # Half a surrogate pair could not be saved or sent.
+    return Call(value["name"], arguments, quoted)

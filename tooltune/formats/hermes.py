@@ -54,7 +54,8 @@ class HermesFormat(OwnFormat):
     def _system(self, system: str, tools: Sequence[Tool]) -> str:
         parts = [self.escaper.prose(system)] if system else []
         if tools:
-            lines = "".join(json.dumps(self.shown(tool).as_written(), ensure_ascii=False) + "\n" for tool in tools)
+            listed = [tool.listing or self.shown(tool).as_written() for tool in tools]
+            lines = "".join(json.dumps(each, ensure_ascii=False) + "\n" for each in listed)
             parts.append(_BEFORE_TOOLS + self.escaper.json(lines) + _AFTER_TOOLS)
         return "\n\n".join(parts)
 

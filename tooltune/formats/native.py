@@ -1,5 +1,6 @@
 """The model's own tool format. Its template is used as it is, and handed messages that are already escaped."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -147,13 +148,21 @@ class NativeFormat(Format):
         text = render(
             self.frame.template,
             messages=[self._finished(message) for message in to_messages([self._safe(each, tools) for each in turns])],
-            tools=[map_strings(self.shown(tool).as_written(), self.escaper.prose) for tool in tools] or None,
+            tools=[map_strings(self._listed(tool), self.escaper.prose) for tool in tools] or None,
             add_generation_prompt=add_generation_prompt,
             tt={"bos": self.frame.bos},
             **variables,
             **self.frame.tokens,
         )
         return text.replace(ESCAPE_MARK, "\\u")
+
+    def _listed(self, tool: Tool) -> Json:
+        return tool.listing if tool.listing and self._lists_json else self.shown(tool).as_written()
+
+    @cached_property
+    def _lists_json(self) -> bool:
+        """Whether the template prints each tool whole. One that picks it apart needs OpenAI's shape."""
+        return json.dumps(_PROBE_TOOLS[0].as_written()) in self.prompt(_PROBE_TOOLS, [_QUESTION])
 
     def _safe(self, turn: Turn, tools: Sequence[Tool]) -> Turn:
         """The turn as the template is given it: escaped, arranged, and never silent."""

@@ -1,7 +1,7 @@
 """Reads a reply in a model's own form: its thought, its words and its calls."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tooltune.formats import tagged
 from tooltune.formats.base import to_call
@@ -25,7 +25,7 @@ class ReplyReader:
             return Reply(text, None, thought=thought)
         try:
             words, found = family.read(body.removeprefix(family.answer_lead), tools)
-            calls = tuple(to_call(call.to_json()) for call in found)
+            calls = tuple(replace(to_call(call.to_json()), quoted=call.quoted) for call in found)
         except (ValueError, RecursionError):
             return Reply(text, None, thought=thought)
         unread = family is not LLAMA and family.opener in words

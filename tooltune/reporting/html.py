@@ -8,14 +8,13 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
+from tooltune.envs.verdicts import ERROR_KINDS, Verdict, read_verdicts
+from tooltune.evaluation.stats import ALL_ITEMS, Comparison, averages, compare
 from tooltune.files import dumps, read_journal, read_json, write_text
 from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
 from tooltune.reporting import data_tables, retention, tables
 from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.runs import Run
-from tooltune.scoring.comparison import ALL_ITEMS, Comparison, compare
-from tooltune.scoring.items import ERROR_KINDS, Verdict, read_verdicts
-from tooltune.scoring.stats import averages
 from tooltune.trace import Json
 
 # With more columns than this, each is compared with the first only.

@@ -6,8 +6,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from tooltune.evaluation.stats import averages, wilson
 from tooltune.records import VERDICT_KINDS, Counts, EvalRecord
-from tooltune.scoring.stats import averages, wilson
 
 MEASURE_LABELS = {
     "tool_name_accuracy": "tool-name accuracy",

@@ -9,6 +9,8 @@ from pathlib import Path
 from tooltune import ranks as launch
 from tooltune.config import Config, EvalConfig, StudyRun
 from tooltune.data_prep.sources import resolve
+from tooltune.envs import bfcl
+from tooltune.envs.verdicts import Verdict, read_verdicts
 from tooltune.errors import UsageError
 from tooltune.evaluation.command import evaluate
 from tooltune.evaluation.engine import Evaluator
@@ -17,8 +19,6 @@ from tooltune.files import write_json
 from tooltune.records import FORMAT_VERSION, EvalRecord
 from tooltune.reporting import html, tables
 from tooltune.runs import Run, fresh_folder, is_run, read_versioned, refuse_used
-from tooltune.scoring import bfcl
-from tooltune.scoring.items import Verdict, read_verdicts
 from tooltune.study import plan, verdicts
 from tooltune.trace import Json
 from tooltune.training import options

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tooltune.scoring.comparison import ALL_ITEMS, Comparison, compare
-from tooltune.scoring.items import Verdict
+from tooltune.envs.verdicts import Verdict
+from tooltune.evaluation.stats import ALL_ITEMS, Comparison, compare
 from tooltune.study.plan import Finding
 from tooltune.trace import Json
 

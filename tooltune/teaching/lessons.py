@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tooltune.rollouts.conversation import NOT_RECORDED
-from tooltune.rollouts.loop import Episode
+from tooltune.envs.conversation import NOT_RECORDED
+from tooltune.envs.rollout import Episode
 from tooltune.trace import Trace, Turn
 
 # Such a failure has no reply that could be written as the rejected side.
@@ -45,16 +45,16 @@ class Lessons:
 
     def _pair(self, failed: Episode, passed: Sequence[Episode]) -> tuple[Trace, str] | None:
         """The pair, and where its chosen side comes from."""
-        slip = failed.verdict.slip
-        if slip is None or slip.kind in _NO_REPLY:
-            self.left_out[slip.kind if slip else str(failed.verdict.error)] += 1
+        mistake = failed.verdict.mistake
+        if mistake is None or mistake.kind in _NO_REPLY:
+            self.left_out[mistake.kind if mistake else str(failed.verdict.error)] += 1
             return None
-        history = failed.trace.turns[: slip.turn]
-        rejected = failed.trace.turns[slip.turn]
+        history = failed.trace.turns[: mistake.turn]
+        rejected = failed.trace.turns[mistake.turn]
         if not self._is_real(history):
             return None
-        options = [(each.trace.turns[slip.turn], "a success") for each in passed if _continues(each.trace, history)]
-        options += [(slip.instead, "the reference")] if slip.instead else []
+        options = [(each.trace.turns[mistake.turn], "a success") for each in passed if _continues(each.trace, history)]
+        options += [(mistake.instead, "the reference")] if mistake.instead else []
         for chosen, source in options:
             if _differ(chosen, rejected):
                 return replace(failed.trace, turns=(*history, chosen), rejected=rejected), source

@@ -10,6 +10,10 @@ from tooltune import ranks as launch
 from tooltune.config import EndpointConfig, ModelConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.tool_lists import executor_for
+from tooltune.envs.journal import EpisodeJournal
+from tooltune.envs.resumable import ResumableRollout
+from tooltune.envs.rollout import Episode, Prompting
+from tooltune.envs.task_sets import own_tasks
 from tooltune.errors import Stopped, UsageError
 from tooltune.evaluation.engine import warn_of_breakdowns
 from tooltune.evaluation.naming import identify
@@ -18,10 +22,6 @@ from tooltune.generation import adapters
 from tooltune.generation.local import LocalSource
 from tooltune.generation.request import Sampling
 from tooltune.reporting import tables
-from tooltune.rollouts.journal import EpisodeJournal
-from tooltune.rollouts.loop import Episode, Prompting
-from tooltune.rollouts.resumable import ResumableRollout
-from tooltune.rollouts.task_sets import own_tasks
 from tooltune.teaching.lessons import Lessons
 from tooltune.teaching.task_file import read_tasks, warn_if_scored
 from tooltune.trace import Trace

@@ -7,10 +7,10 @@ from pathlib import Path
 from tooltune.config import Filters
 from tooltune.data_prep.filters import Sieve
 from tooltune.data_prep.pipeline import tasks_at
+from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.files import read_journal
 from tooltune.runs import Run, is_run
-from tooltune.scoring import bfcl
 from tooltune.similarity import words
 from tooltune.trace import Trace
 

@@ -10,6 +10,7 @@ from tooltune import ranks as launch
 from tooltune.config import EvalConfig, ModelConfig, ToolformerConfig, ToolformerRun
 from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.sources import Source
+from tooltune.envs.items import Benchmark
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.files import write_json
@@ -21,7 +22,6 @@ from tooltune.messages.faults import Dropped
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import tables
 from tooltune.runs import Claim, Run
-from tooltune.scoring.items import Benchmark
 from tooltune.toolformer import problems, texts
 from tooltune.toolformer.annotate import FUNNEL, Annotation, annotate_all, summary
 from tooltune.toolformer.decoding import CallRules, TextSource

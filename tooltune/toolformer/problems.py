@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tooltune.data_prep.containers import entries
+from tooltune.envs.items import Benchmark, Item, fixed_sample
+from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
-from tooltune.scoring.items import Benchmark, Item, Verdict, fixed_sample
 from tooltune.toolformer.wire import Wire
 from tooltune.trace import Reply, Turn
 

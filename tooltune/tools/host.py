@@ -1,7 +1,7 @@
 """The process in which a user's Python file runs, so that it has a fresh state and can be stopped.
 
 `python -m tooltune.tools.host FILE DESCRIPTOR` answers requests on that socket. With no descriptor, it runs the file's
-MCP server on standard input and output.
+MCP server on standard input and output. With `--reset`, it first runs the file's `_reset()`.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import redirect_stdout
 from multiprocessing.connection import Connection
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from pydantic import validate_call
 
 from tooltune.tools import contents
 from tooltune.tools.executor import Result, describe_tool_error, error_result
+from tooltune.tools.startup import RESET, RESET_FLAG
 from tooltune.trace import Call, Json
 
 
@@ -56,10 +58,18 @@ def _check(module: ModuleType, task: Json) -> bool | str | None:
     return None if verdict is None else bool(verdict)
 
 
-def _serve(file: str, parent: Connection) -> None:
+def _opened(file: str, resets: bool) -> ModuleType:
+    module = contents.open_file(file)
+    if resets and hasattr(module, RESET):
+        with redirect_stdout(sys.stderr):  # Standard output may carry the MCP protocol.
+            _run(getattr(module, RESET), {})
+    return module
+
+
+def _serve(file: str, resets: bool, parent: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
     os.dup2(2, 1)  # What tools print is no part of the command's results.
-    module = contents.open_file(file)
+    module = _opened(file, resets)
     tools = {getattr(tool, "name", None) or tool.__name__: tool for tool in contents.public_tools(module)}
     parent.send(None)
     while True:
@@ -71,7 +81,8 @@ def _serve(file: str, parent: Connection) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 2:
-        _serve(sys.argv[1], Connection(int(sys.argv[2])))
+    _file, *_descriptor = (word for word in sys.argv[1:] if word != RESET_FLAG)
+    if _descriptor:
+        _serve(_file, RESET_FLAG in sys.argv, Connection(int(_descriptor[0])))
     else:
-        contents.mcp_server(contents.open_file(sys.argv[1])).run()
+        contents.mcp_server(_opened(_file, RESET_FLAG in sys.argv)).run()

@@ -3,6 +3,7 @@
 import multiprocessing
 import sys
 from contextlib import suppress
+from copy import copy
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ from tooltune.files import file_digest
 from tooltune.messages import request_tools
 from tooltune.tools import contents
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke
+from tooltune.tools.startup import RESET_FLAG, ToolsDown, code_revision
 from tooltune.trace import Call, Json
 
 # What a process gets to end by itself, and flush what it has written.
@@ -43,7 +45,13 @@ class PythonFile:
         self.output_schemas: dict[str, Json] = {}
         self.has_check = hasattr(module, contents.CHECK)
         self.fingerprint = file_digest(Path(str(module.__file__)))
+        self.revision = code_revision([str(module.__file__)])
         self._command = host_command(file)
+
+    def resetting(self) -> "PythonFile":
+        other = copy(self)
+        other._command = [*self._command, RESET_FLAG]
+        return other
 
     def connect(self, timeout: float | None) -> "_Process":
         return _Process(self.name, self._command, timeout)
@@ -69,8 +77,10 @@ class _Process:
         self._is_busy = True
         try:
             self._answer("while it started", timeout and max(timeout, START_SECONDS))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, ToolsBroke):
+                raise ToolsDown(str(error)) from error
             raise
 
     def call(self, call: Call) -> Result:

@@ -11,10 +11,10 @@ from tooltune.data_prep.audit import StepCounts, data_report
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
+from tooltune.envs import bfcl
 from tooltune.files import digest, file_digest
 from tooltune.formats.base import Format
 from tooltune.messages.faults import Dropped
-from tooltune.scoring import bfcl
 from tooltune.similarity import words
 from tooltune.trace import Json, Trace
 from tooltune.training.examples import Encoded, Pair, Step, group_of, join_steps

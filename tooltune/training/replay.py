@@ -10,13 +10,13 @@ from itertools import islice
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.synth.rehearsal import NO_FIT, rehearsals
+from tooltune.envs.conversation import Conversation
+from tooltune.envs.environment import Task
+from tooltune.envs.journal import EpisodeJournal
+from tooltune.envs.resumable import ResumableRollout
+from tooltune.envs.rollout import Episode, Prompting
 from tooltune.files import write_jsonl
 from tooltune.generation.request import PolicySource, Sampling
-from tooltune.rollouts.conversation import Conversation
-from tooltune.rollouts.environments import Task
-from tooltune.rollouts.journal import EpisodeJournal
-from tooltune.rollouts.loop import Episode, Prompting
-from tooltune.rollouts.resumable import ResumableRollout
 from tooltune.trace import Trace
 from tooltune.training.job import Job
 

@@ -6,7 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from tooltune.config import Config, EvalConfig, TargetConfig
+from tooltune.envs.environment import single_step_tasks
+from tooltune.envs.items import Benchmark
+from tooltune.envs.rollout import Episode, Prompting, rollout
+from tooltune.envs.verdicts import read_verdicts
 from tooltune.errors import UsageError, first_line
+from tooltune.evaluation import retention
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.reply_cache import ReplyCache
 from tooltune.formats.frames import has_own_form
@@ -15,10 +20,6 @@ from tooltune.generation.pretrained import pinned
 from tooltune.generation.request import PolicySource, Sampling
 from tooltune.records import EvalRecord, Retention
 from tooltune.reporting import tables
-from tooltune.rollouts.environments import single_step_tasks
-from tooltune.rollouts.loop import Episode, Prompting, rollout
-from tooltune.scoring import retention
-from tooltune.scoring.items import Benchmark, read_verdicts
 from tooltune.trace import Trace
 from tooltune.training import replay
 from tooltune.training.job import Job, Setup, release_memory

@@ -1,5 +1,7 @@
 """Scores a training run: on dev items after each epoch, and on the final split at the end."""
 
+from tooltune.envs.items import Benchmark
+from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.suite import Suite
@@ -11,8 +13,6 @@ from tooltune.generation.request import PolicySource
 from tooltune.generation.sharded import ShardedSource
 from tooltune.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables
-from tooltune.rollouts.task_sets import TaskSet
-from tooltune.scoring.items import Benchmark
 from tooltune.training.job import Job, release_memory
 
 

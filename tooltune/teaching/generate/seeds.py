@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from tooltune.envs.reference import RecordedCall, user_turns
 from tooltune.errors import UsageError
-from tooltune.scoring.tasks import Recorded, user_turns
 from tooltune.teaching.generate.text import fields, mentions
 from tooltune.teaching.generate.toolbox import Action, Toolbox
 from tooltune.tools.executor import reads_as_error
@@ -98,7 +98,7 @@ def _read(trace: Trace, toolbox: Toolbox, seeds: Seeds) -> None:
         seeds.conversations.append(conversation)
 
 
-def _action(recorded: Recorded) -> Action:
+def _action(recorded: RecordedCall) -> Action:
     result = recorded.result or Turn("tool")
     return Action(recorded.call, result.content, result.failed or reads_as_error(result.content))
 

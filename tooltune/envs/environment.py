@@ -1,12 +1,34 @@
-"""What a policy is run against."""
+"""What a policy is run against: environments, and the tasks that make them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from tooltune.scoring.items import Benchmark, Item, Judge, Verdict
+from tooltune.envs.items import Benchmark, Item, Judge
+from tooltune.envs.verdicts import Verdict
+from tooltune.generation.request import Request
 from tooltune.trace import Reply, Tool, Turn
+
+T = TypeVar("T")
+
+# The names of policies: the one that is scored, and the one that plays the user.
+MODEL = "model"
+USER = "user"
+
+
+@dataclass(frozen=True)
+class Ask:
+    """A request to a named policy."""
+
+    policy: str
+    request: Request
+
+
+# Code that needs a policy is a generator, `reply = yield Ask(...)`, so that the requests of many episodes make a batch.
+Asking = Generator[Ask, Reply, T]
+# The turns that follow a reply, such as results or the user's next message. None ends the episode.
+Following = tuple[Turn, ...] | None
 
 
 class Environment(Protocol):
@@ -17,8 +39,8 @@ class Environment(Protocol):
     def start(self) -> tuple[Turn, ...]:
         """The conversation up to the model's first reply."""
 
-    def step(self, reply: Reply) -> tuple[Turn, ...] | None:
-        """The turns that follow this reply, such as results or the user's next message. None ends the episode."""
+    def step(self, reply: Reply) -> Following | Asking[Following]:
+        """What follows this reply. It may be a generator that asks other policies first."""
 
     def verdict(self) -> Verdict:
         """Asked once, when the episode is over, also if a limit or a failure cut it short."""

@@ -1,12 +1,12 @@
-"""BFCL's multi-turn items, and their two verdicts."""
+"""BFCL's multi-turn items, their two verdicts, and the environment that plays them."""
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tooltune.scoring.backends import Backends
-from tooltune.scoring.items import Verdict
-from tooltune.trace import Call, Json, Tool, Turn
+from tooltune.envs.bfcl.backends import Backends
+from tooltune.envs.verdicts import Verdict, unusable_step
+from tooltune.trace import Call, Json, Reply, Tool, Turn
 
 CATEGORIES = ["multi_turn_base", "multi_turn_miss_func", "multi_turn_miss_param", "multi_turn_long_context"]
 
@@ -97,3 +97,51 @@ def judge_turns(item: MultiTurnItem, turns: Sequence[Sequence[Sequence[Call] | N
                 referee.run(calls or ())
             referee.end_turn()
     return referee.verdict()
+
+
+# The official code ends an item with a turn's step of this number that makes calls.
+LAST_CALLING_STEP = 21
+
+
+class MultiTurn:
+    """It ends with the first turn that fails officially, since no later one could change either verdict."""
+
+    def __init__(self, item: MultiTurnItem) -> None:
+        self.tools = item.tools
+        self._item = item
+        self._referee = Referee(item)
+        self._failure: Reply | None = None
+
+    def start(self) -> tuple[Turn, ...]:
+        """Also starts each later user turn."""
+        request = self._item.requests[self._referee.turns_ended]
+        self.tools += request.new_tools
+        self._calling_steps = 0
+        return request.turns
+
+    def step(self, reply: Reply) -> tuple[Turn, ...] | None:
+        referee = self._referee
+        if reply.status == "failed":
+            self._failure = reply
+            return None
+        referee.strict_error = referee.strict_error or unusable_step(reply)
+        if not reply.calls or any(call.quoted for call in reply.calls):  # Officially, that does not parse either.
+            referee.end_turn()
+            is_over = referee.official_error or referee.turns_ended == len(self._item.requests)
+            return None if is_over else self.start()
+        results = referee.run(reply.calls)
+        self._calling_steps += 1
+        if self._calling_steps < LAST_CALLING_STEP:
+            return tuple(Turn("tool", result) for result in results)
+        referee.strict_error = "loop"
+        referee.end_turn()
+        return None
+
+    def verdict(self) -> Verdict:
+        verdict = self._referee.verdict()
+        if self._failure is None:
+            return verdict
+        return replace(verdict, error=unusable_step(self._failure), detail=self._failure.text)
+
+    def close(self) -> None:
+        """The back ends live in memory."""

@@ -1,17 +1,18 @@
-"""Counts by category, the leaderboard's averages, and 95% intervals."""
+"""Counts by category, the leaderboard's averages, 95% intervals, and comparisons item by item."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
+from tooltune.envs.bfcl import LIVE_AST, NON_LIVE, PYTHON, multi_turn
+from tooltune.envs.verdicts import Verdict
 from tooltune.records import Counts, VerdictKind
-from tooltune.scoring import multi_turn
-from tooltune.scoring.bfcl import LIVE_AST, NON_LIVE, PYTHON
-from tooltune.scoring.items import Verdict
 from tooltune.trace import Json
 
 _Z = 1.959964
+ALL_ITEMS = "all items"
 
 
 def tally(verdicts: Sequence[Verdict], attempts: int = 1) -> dict[str, Counts]:
@@ -29,6 +30,9 @@ def _counts(verdicts: Sequence[Verdict], attempts: int) -> Counts:
         passes = Counter(verdict.id for verdict in verdicts if verdict.strict)
         always = sum(count == attempts for count in passes.values())
         measures |= {"attempts": attempts, "all_attempts": round(always * attempts / len(verdicts), 4)}
+    if any(verdict.calls_right is not None for verdict in verdicts):
+        measures["calls_right"] = sum(bool(verdict.calls_right) for verdict in verdicts)
+        measures["unwanted_writes"] = sum(verdict.unwanted_writes for verdict in verdicts)
     return Counts(
         correct=sum(verdict.valid for verdict in verdicts),
         strict=sum(verdict.strict for verdict in verdicts),
@@ -69,3 +73,39 @@ def paired_interval(gained: int, lost: int, total: int) -> tuple[float, float]:
     centre = (gained - lost) / size
     half = _Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / size) / size
     return max(-1.0, centre - half), min(1.0, centre + half)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Strict verdicts on the same items. The counters hold the kinds of error that went away, and the new ones."""
+
+    items: int
+    errors_mended: Counter[str]
+    errors_made: Counter[str]
+
+    @property
+    def difference(self) -> float:
+        """The share that is right after, less the share that was right before."""
+        return (self.errors_mended.total() - self.errors_made.total()) / self.items
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        return paired_interval(self.errors_mended.total(), self.errors_made.total(), self.items)
+
+
+def compare(before: Iterable[Verdict], after: Iterable[Verdict]) -> dict[str, Comparison]:
+    """On the items that both scored: a comparison for each category, and one over `ALL_ITEMS`."""
+    before_by_id = {verdict.id: verdict for verdict in before}
+    pairs = [(before_by_id[verdict.id], verdict) for verdict in after if verdict.id in before_by_id]
+    groups: dict[str, list[tuple[Verdict, Verdict]]] = {}
+    for old, new in pairs:
+        groups.setdefault(new.category, []).append((old, new))
+    if pairs:
+        groups[ALL_ITEMS] = pairs
+    return {name: _compare(group) for name, group in groups.items()}
+
+
+def _compare(pairs: list[tuple[Verdict, Verdict]]) -> Comparison:
+    mended = Counter(str(old.error) for old, new in pairs if new.strict and not old.strict)
+    made = Counter(str(new.error) for old, new in pairs if old.strict and not new.strict)
+    return Comparison(len(pairs), mended, made)

@@ -2,9 +2,10 @@
 
 from collections import Counter, deque
 
-from tooltune.scoring.items import TASKS, Slip, Verdict, unusable_step
-from tooltune.scoring.own import argument_error, value_key
-from tooltune.scoring.tasks import Matcher, Recorded, recorded_calls, user_turns
+from tooltune.envs.items import TASKS
+from tooltune.envs.reference import Matcher, RecordedCall, recorded_calls, user_turns
+from tooltune.envs.scorers.steps import argument_error, value_key
+from tooltune.envs.verdicts import Mistake, Verdict, unusable_step
 from tooltune.tools.executor import Executor, Result, Session, ToolsBroke, error_result, no_such_tool
 from tooltune.trace import Call, Reply, Trace, Turn
 
@@ -31,7 +32,7 @@ class Conversation:
 
     def __init__(self, task_id: str, trace: Trace, executor: Executor | None) -> None:
         self.tools = trace.tools
-        self._slips: list[Slip] = []
+        self._mistakes: list[Mistake] = []
         self._id = task_id
         self._trace = trace
         self._recorded = recorded_calls(trace)
@@ -86,23 +87,23 @@ class Conversation:
         return turns
 
     def verdict(self) -> Verdict:
-        if not self._is_over and not self._slips:  # The rollout's limit came first, with nothing wrong so far.
+        if not self._is_over and not self._mistakes:  # The rollout's limit came first, with nothing wrong so far.
             return Verdict(self._id, TASKS, False, False, "cut off", detail="it had steps left to take")
-        ended_by = [slip for slip in self._slips if slip.kind in _ENDS_THE_ATTEMPT]
+        ended_by = [mistake for mistake in self._mistakes if mistake.kind in _ENDS_THE_ATTEMPT]
         if self._checks_state and not ended_by:
             ended_by = self._judge_state()
-        # What ended it says more than the first slip does: a loop starts with an extra call.
-        slip = next(iter([*ended_by, *self._slips]), None)
-        if slip is None:
+        # What ended it says more than the first mistake does: a loop starts with an extra call.
+        mistake = next(iter([*ended_by, *self._mistakes]), None)
+        if mistake is None:
             return Verdict(self._id, TASKS, True, True, None)
-        first = None if slip.kind == "wrong state" else self._slips[0]  # No one reply is to blame for that.
-        return Verdict(self._id, TASKS, False, False, slip.kind, detail=slip.detail, slip=first)
+        first = None if mistake.kind == "wrong state" else self._mistakes[0]  # No one reply is to blame for that.
+        return Verdict(self._id, TASKS, False, False, mistake.kind, detail=mistake.detail, mistake=first)
 
     def close(self) -> None:
         if self._session:
             self._session.close()
 
-    def _required(self) -> list[Recorded]:
+    def _required(self) -> list[RecordedCall]:
         return [each for each in self._not_made if each.is_required]
 
     def _reference_step(self) -> Turn | None:
@@ -117,10 +118,10 @@ class Conversation:
         return whole if calls == whole.calls else Turn("assistant", calls=calls)
 
     def _note(self, kind: str, detail: str) -> None:
-        self._slips.append(Slip(kind, detail, self._place, self._instead))
+        self._mistakes.append(Mistake(kind, detail, self._place, self._instead))
 
     def _next_user_turn(self, results: tuple[Turn, ...]) -> tuple[Turn, ...] | None:
-        if not self._waiting or (self._slips and not self._checks_state):
+        if not self._waiting or (self._mistakes and not self._checks_state):
             return None
         return results + self._begin_user_turn()
 
@@ -152,7 +153,7 @@ class Conversation:
                 self._matcher.learn(match.result.content, result.text)
         return result
 
-    def _result(self, call: Call, match: Recorded | None) -> Result:
+    def _result(self, call: Call, match: RecordedCall | None) -> Result:
         names = [tool.name for tool in self.tools]
         if call.name not in names:  # Also if the executor has it: the task did not offer it.
             return error_result(no_such_tool(call.name, names))
@@ -171,21 +172,21 @@ class Conversation:
         given, right = self._matcher.differing(call, meant)
         self._note(argument_error(given, right), f"{call.name} got {given} where the reference has {right}")
 
-    def _judge_state(self) -> list[Slip]:
+    def _judge_state(self) -> list[Mistake]:
         assert self._session is not None
         try:
             is_right = self._session.check(self._trace.to_json())
         except ToolsBroke as broke:
             self._note("tool failure", str(broke))
-            return self._slips[-1:]
+            return self._mistakes[-1:]
         if is_right:
-            self._slips.clear()
-        elif is_right is not None and not self._slips:
+            self._mistakes.clear()
+        elif is_right is not None and not self._mistakes:
             self._note("wrong state", "the tools' own check fails")
         return []
 
 
-def _was_an_error(recorded: Recorded) -> bool:
+def _was_an_error(recorded: RecordedCall) -> bool:
     """Few logs mark their errors, so the word counts too."""
     result = recorded.result
     return result is not None and (result.failed or "error" in result.content[:200].lower())

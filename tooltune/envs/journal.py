@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from tooltune.envs import predictions
+from tooltune.envs.environment import Task
+from tooltune.envs.rollout import Ending, Episode, replay
+from tooltune.envs.verdicts import Mistake, Verdict
 from tooltune.files import append_journal, read_journal, write_jsonl
 from tooltune.messages import request_tools
-from tooltune.rollouts.environments import Task
-from tooltune.rollouts.loop import Attempt, Ending, Episode
-from tooltune.scoring import predictions
-from tooltune.scoring.items import Slip, Verdict
 from tooltune.trace import Call, Json, Trace, Turn, to_messages
 
 
@@ -49,7 +49,7 @@ class PredictionJournal(Journal):
         return predictions.to_row(episode.trace.id, reply)
 
     def from_row(self, task: Task, row: Json) -> Episode:
-        episode = Attempt(task, number=0, max_steps=1).advance(predictions.from_row(row))
+        episode = replay(task, 0, 1, [predictions.from_row(row)])
         assert episode is not None
         return episode
 
@@ -59,7 +59,7 @@ class EpisodeJournal(Journal):
 
     def to_row(self, episode: Episode) -> Json:
         facts: Json = {"attempt": episode.attempt, "ending": episode.ending, "verdict": episode.verdict.to_json()}
-        if slip := episode.verdict.slip:
+        if slip := episode.verdict.mistake:
             instead = to_messages([slip.instead])[0] if slip.instead else None
             facts["slip"] = {"kind": slip.kind, "detail": slip.detail, "turn": slip.turn, "instead": instead}
         return episode.trace.to_json() | facts
@@ -69,7 +69,7 @@ class EpisodeJournal(Journal):
         verdict = Verdict.from_json(row["verdict"])
         if slip := row.get("slip"):
             instead = slip["instead"] and _turn(slip["instead"])
-            verdict = replace(verdict, slip=Slip(slip["kind"], slip["detail"], slip["turn"], instead))
+            verdict = replace(verdict, mistake=Mistake(slip["kind"], slip["detail"], slip["turn"], instead))
         return Episode(trace, row["attempt"], (), Ending(row["ending"]), verdict)
 
 

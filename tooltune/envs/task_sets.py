@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tooltune.envs.bfcl.multi_turn import LAST_CALLING_STEP, MultiTurn, MultiTurnItem
+from tooltune.envs.conversation import Conversation, most_steps
+from tooltune.envs.environment import Task
+from tooltune.envs.items import OWN_TASKS, fixed_sample
 from tooltune.errors import UsageError, did_you_mean
-from tooltune.rollouts.conversation import Conversation, most_steps
-from tooltune.rollouts.environments import Task
-from tooltune.rollouts.multi_turn import LAST_CALLING_STEP, MultiTurn
-from tooltune.scoring.items import OWN_TASKS, fixed_sample
-from tooltune.scoring.multi_turn import MultiTurnItem
 from tooltune.tools.executor import Executor
 from tooltune.trace import Trace, Turn
 

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tooltune.scoring.items import OWN_TRACES, Benchmark, Item, Verdict, fixed_sample, unusable
+from tooltune.envs.items import OWN_TRACES, Benchmark, Item, fixed_sample
+from tooltune.envs.verdicts import Verdict, unusable
 from tooltune.trace import Call, Json, Reply, Trace
 
 

@@ -5,14 +5,12 @@ import logging
 import re
 from functools import cache
 
+from tooltune.envs.bfcl import backends, multi_turn, tool_text
+from tooltune.envs.bfcl.checker import judge, language_of
+from tooltune.envs.bfcl.download import code_folder, data_folder
+from tooltune.envs.bfcl.multi_turn import MultiTurnItem
+from tooltune.envs.items import Benchmark, Item, Named, fixed_sample
 from tooltune.errors import UsageError, did_you_mean
-from tooltune.files import dumps
-from tooltune.schema import normalise_parameters
-from tooltune.scoring import backends, multi_turn
-from tooltune.scoring.checker import judge, language_of
-from tooltune.scoring.download import code_folder, data_folder
-from tooltune.scoring.items import Benchmark, Item, Named, fixed_sample
-from tooltune.scoring.multi_turn import MultiTurnItem
 from tooltune.trace import Json, Tool, Turn
 
 log = logging.getLogger(__name__)
@@ -40,10 +38,14 @@ _MORE_TOOLS = "I have updated some more functions you can choose from. What abou
 
 
 class Bfcl:
-    """The newest version of the data in a folder. A category's items are read on first use."""
+    """The newest version of the data in a folder. A category's items are read on first use.
 
-    def __init__(self, folder: str | None) -> None:
+    `prompt` says whose wording the tools have: tooltune's or the leaderboard's.
+    """
+
+    def __init__(self, folder: str | None, prompt: str = "tooltune") -> None:
         self._folder = folder
+        self._as_tool = tool_text.as_leaderboard_tool if prompt == "leaderboard" else tool_text.as_tool
         self._root = data_folder(folder)
         files_by_version: dict[int, dict[str, str]] = {}
         for path in self._root.iterdir():
@@ -93,8 +95,14 @@ class Bfcl:
             rows = self._rows(file)
             if answers and (lost := [row["id"] for row in rows if row["id"] not in expected]):
                 raise UsageError(f"possible_answer/{file} has no answer for {lost[0]}. Copy BFCL's data again, whole.")
-            self._items[category] = [_item(row, category, expected.get(row["id"])) for row in rows]
+            self._items[category] = [self._item(row, category, expected.get(row["id"])) for row in rows]
         return self._items[category]
+
+    def _item(self, row: Json, category: str, expected: list[Json] | None) -> Item:
+        messages = row["question"][0] if isinstance(row["question"][0], list) else row["question"]
+        turns = tuple(Turn(message["role"], message["content"]) for message in messages)
+        tools = tuple(self._as_tool(function, language_of(category)) for function in row["function"])
+        return Item(row["id"], category, tools, turns, expected, row["function"])
 
     def everything(self) -> list[Item]:
         return [item for category in self.categories("all") for item in self.items(category)]
@@ -121,7 +129,7 @@ class Bfcl:
     def _multi_turn_items(self, category: str) -> list[MultiTurnItem]:
         backends.import_from(code_folder(self._folder))
         tools = {
-            name: [_tool(function, "Python") for function in self._rows("multi_turn_func_doc", f"{file}.json")]
+            name: [self._as_tool(function, "Python") for function in self._rows("multi_turn_func_doc", f"{file}.json")]
             for name, file in backends.FILES.items()
         }
         file = self._files[category]
@@ -136,9 +144,9 @@ def _sample(categories: list[list[Named]], split: str, limit: int | None) -> tup
 
 
 @cache
-def load(folder: str | None) -> Bfcl:
+def load(folder: str | None, prompt: str = "tooltune") -> Bfcl:
     """The data in this folder or wheel, or with none, in the official wheel. It is read once for each process."""
-    return Bfcl(folder)
+    return Bfcl(folder, prompt)
 
 
 def queries(folder: str | None) -> list[str]:
@@ -158,13 +166,6 @@ def split_of(item_id: str) -> str:
     return "test" if int(re.findall(r"_(\d+)", item_id)[0]) % 5 else "dev"
 
 
-def _item(row: Json, category: str, expected: list[Json] | None) -> Item:
-    messages = row["question"][0] if isinstance(row["question"][0], list) else row["question"]
-    turns = tuple(Turn(message["role"], message["content"]) for message in messages)
-    tools = tuple(_tool(function, language_of(category)) for function in row["function"])
-    return Item(row["id"], category, tools, turns, expected, row["function"])
-
-
 def _multi_turn_item(
     row: Json, category: str, answers: list[list[str]], tools_of: dict[str, list[Tool]]
 ) -> MultiTurnItem:
@@ -178,21 +179,3 @@ def _multi_turn_item(
     return MultiTurnItem(
         row["id"], category, tuple(tools.values()), tuple(requests), row["involved_classes"], row["initial_config"]
     )
-
-
-def _tool(function: Json, language: str) -> Tool:
-    parameters = function["parameters"]
-    if language != "Python":
-        properties = {name: _as_source(spec, language) for name, spec in parameters["properties"].items()}
-        parameters = {**parameters, "properties": properties}
-    return Tool(function["name"], function.get("description", ""), normalise_parameters(parameters))
-
-
-def _as_source(spec: Json, language: str) -> Json:
-    """The checker wants Java and JavaScript arguments as strings of source text, so the prompt asks for those."""
-    kind = spec["type"] + (f" of {spec['items']['type']}" if "items" in spec else "")
-    note = f"{spec.get('description', '')} {language} {kind}, as source text."
-    rest = {key: value for key, value in spec.items() if key not in ("items", "properties")}
-    if "properties" in spec:
-        note += f" Keys: {dumps(spec['properties'])}"
-    return rest | {"type": "string", "description": note}

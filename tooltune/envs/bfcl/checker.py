@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tooltune.scoring.items import Item, Verdict, unusable
-from tooltune.scoring.source_text import from_java, from_javascript
+from tooltune.envs.bfcl.source_text import from_java, from_javascript
+from tooltune.envs.items import Item
+from tooltune.envs.verdicts import Verdict, unusable
 from tooltune.trace import Call, Json, Reply
 
 # Among the accepted values, this one means that the argument may be left out.
@@ -151,7 +152,8 @@ def _error(item: Item, calls: Sequence[Call], form: Callable[[str], object]) -> 
 
 
 def judge(item: Item, reply: Reply) -> Verdict:
-    """Officially, output that does not parse counts as no call, and so passes irrelevance."""
-    official = _error(item, reply.calls or (), _official_form)
-    error = unusable(reply) or official or _error(item, reply.calls or (), _strict_form)
+    """Officially, output that does not parse counts as no call, and so passes irrelevance. So do quoted arguments."""
+    calls = reply.calls or ()
+    official = _error(item, () if any(call.quoted for call in calls) else calls, _official_form)
+    error = unusable(reply) or _error(item, calls, _official_form) or _error(item, calls, _strict_form)
     return Verdict(item.id, item.category, official is None and reply.status != "failed", error is None, error)

@@ -4,11 +4,14 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tooltune.envs import bfcl
+from tooltune.envs.bfcl import checker
+from tooltune.envs.items import Benchmark, Item
+from tooltune.envs.scorers import steps
+from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
+from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.records import Loss
-from tooltune.scoring import bfcl, checker, own
-from tooltune.scoring.comparison import ALL_ITEMS, compare
-from tooltune.scoring.items import Benchmark, Item, Verdict
 from tooltune.trace import Call, Reply, Tool, Trace, Turn
 
 log = logging.getLogger(__name__)
@@ -72,7 +75,7 @@ def easy_calls() -> Benchmark:
         Item(f"easy_{number}", "easy", _TOOLS, (Turn("user", query),), [call.to_json()])
         for number, (query, call) in enumerate(_EASY.items())
     ]
-    return Benchmark("easy calls", "dev", items, own.judge)
+    return Benchmark("easy calls", "dev", items, steps.judge)
 
 
 def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace]) -> Benchmark:
@@ -110,7 +113,7 @@ def _judge(item: Item, reply: Reply) -> Verdict:
         reply = replace(reply, status="ok")
     if item.category in _BFCL_CATEGORIES:
         return checker.judge(item, reply)
-    return replace(own.judge(item, reply), measures={})
+    return replace(steps.judge(item, reply), measures={})
 
 
 def clear_losses(before: Sequence[Verdict], after: Sequence[Verdict]) -> tuple[Loss, ...]:

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
-from tooltune.scoring.own import value_key
+from tooltune.envs.scorers.steps import value_key
 from tooltune.trace import Call, Json, Trace, Turn
 
 
 @dataclass(frozen=True, eq=False)
-class Recorded:
+class RecordedCall:
     """A call of the reference. `step` is the place of its turn in the trace, and `result` None if none was logged."""
 
     call: Call
@@ -27,16 +27,16 @@ class UserTurn:
     """`given` is replayed to the model, up to its first reply. `answer` is None if the reference ends on calls."""
 
     given: tuple[Turn, ...]
-    calls: tuple[Recorded, ...]
+    calls: tuple[RecordedCall, ...]
     answer: Turn | None
 
 
-def recorded_calls(trace: Trace) -> list[Recorded]:
+def recorded_calls(trace: Trace) -> list[RecordedCall]:
     found = []
     for step, turn in enumerate(trace.turns):
         results = list(takewhile(lambda later: later.role == "tool", trace.turns[step + 1 :])) if turn.calls else []
         for number, call in enumerate(turn.calls):
-            found.append(Recorded(call, results[number] if number < len(results) else None, step, turn.is_target))
+            found.append(RecordedCall(call, results[number] if number < len(results) else None, step, turn.is_target))
     return found
 
 
@@ -76,7 +76,7 @@ class Matcher:
         """Whether any real result so far has had other values than the recorded one."""
         return bool(self._stand_ins)
 
-    def find(self, call: Call, among: Sequence[Recorded]) -> Recorded | None:
+    def find(self, call: Call, among: Sequence[RecordedCall]) -> RecordedCall | None:
         return next((each for each in among if self._same_call(call, each.call)), None)
 
     def learn(self, recorded: str, real: str) -> None:

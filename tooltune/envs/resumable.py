@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tooltune import progress
+from tooltune.envs.environment import Task
+from tooltune.envs.journal import Journal
+from tooltune.envs.rollout import AttemptKey, Episode, Prompting, rollout
 from tooltune.errors import Stopped
 from tooltune.generation.request import PolicySource
 from tooltune.ranks import Ranks
-from tooltune.rollouts.environments import Task
-from tooltune.rollouts.journal import Journal
-from tooltune.rollouts.loop import AttemptKey, Episode, Prompting, rollout
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,0 @@
-"""Benchmarks, verdicts and intervals."""
