@@ -90,6 +90,9 @@ class Hub:
                 for line in lines
                 if line["key"] == "file"
             }
+            for line in lines:
+                if line["key"] == "deletedFile":
+                    del files[line["value"]["path"]]
             return 200, {"commitUrl": f"http://{host}/{repo}/commit/{COMMIT}", "commitOid": COMMIT}
         if action == "tree":
             return 200, [

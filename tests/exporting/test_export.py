@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -161,3 +162,24 @@ def test_publish_is_private_and_what_it_sent_can_be_scored(cli, tuned, lessons, 
     assert hub.private["org/new"] and not hub.files["org/open"] and "notes.txt" not in hub.files["org/new"]
     assert b'repo = "org/new"' in hub.files["org/new"]["README.md"]
     assert tiny.metrics("e")["evals"][0]["categories"]["own"]["strict"] == 7
+
+
+def test_publishing_removes_what_an_earlier_publish_left_and_keeps_the_users_files(cli, tuned, tmp_path):
+    cli("export", tuned, "-o", "out", "--merge")
+    earlier = ["adapter_config.json", "adapter_model.safetensors", "model-00001-of-00002.safetensors", "model.gguf"]
+    own = ["LICENSE", "probe.safetensors", "onnx/config.json"]
+    hub = standins.Hub()
+    hub.files["org/new"], hub.private["org/new"] = dict.fromkeys([*earlier, *own, "config.json"], b"old"), True
+    with standins.serving(hub) as url:
+        said = tiny.run("publish", "out", "org/new", cwd=tmp_path, **hub.env(url, tmp_path)).stderr
+    assert [name for name, content in hub.files["org/new"].items() if content == b"old"] == own
+    assert all(name in said for name in earlier)
+
+
+def test_another_base_model_does_not_get_this_ones_revision(cli, tuned):
+    shutil.copytree(tuned / "adapter", "adapter")
+    for file in (Path("adapter/tooltune.json"), Path("adapter/adapter_config.json")):
+        assert '"revision": null' in file.read_text()
+        file.write_text(file.read_text().replace('"revision": null', '"revision": "0ddba11"'))
+    cli("export", "adapter", "-o", "out", "--base-model", "org/base")
+    assert not [file.name for file in Path("out").iterdir() if b"0ddba11" in file.read_bytes()]

@@ -55,7 +55,7 @@ def export(source: str, output: Path, options: Options) -> Checks:
         if options.merge:
             weights.write_merged(loaded, spec, folder)
         else:
-            weights.write_adapter(spec.adapter, card["model"]["name"], folder)
+            weights.write_adapter(spec.adapter, card["model"], folder)
         if gguf:
             gguf.write(loaded, spec, folder)
         fmt = loaded.fmt
@@ -103,8 +103,8 @@ def _outcomes(loaded: LoadedModel) -> list[Outcome]:
 
 def _public_base(spec: ModelSpec, options: Options) -> Json:
     base = spec.card["model"]
-    if options.base_model:
-        return base | {"name": options.base_model}
+    if options.base_model and options.base_model != base["name"]:
+        return base | {"name": options.base_model, "revision": None}  # A revision belongs to one repository.
     if not Path(base["name"]).is_absolute():
         return base
     if not options.merge:

@@ -1,9 +1,11 @@
 """Uploads an export to the Hugging Face Hub."""
 
+import logging
+import re
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.utils import validate_repo_id
 
 from tooltune.errors import UsageError, first_line
@@ -12,6 +14,8 @@ from tooltune.exporting.export import PLACEHOLDER, export
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.options import Options
 from tooltune.generation.adapters import CARD
+
+log = logging.getLogger(__name__)
 
 # Only what an export consists of. Anything else that was left in the folder stays here.
 _SENT = (
@@ -27,6 +31,12 @@ _SENT = (
     "*tokens*.json",
     gguf.FILE,
     modelfile.FILE,
+)
+# What an earlier publish may have left, and a loader would take. Files that the user added have other names.
+_REPLACED = re.compile(
+    r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|(adapter_)?config\.json|chat_template\.jinja"
+    r"|tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|added_tokens\.json|special_tokens_map\.json"
+    rf"|{re.escape(gguf.FILE)}|{modelfile.FILE}"
 )
 
 
@@ -62,8 +72,15 @@ def _upload(files: list[Path], repo: str, public: bool) -> str:
             raise UsageError(f"{repo} exists and is public. Pass --public to upload there, or choose another name.")
         card = next(file for file in files if file.name == "README.md")
         text = card.read_text(encoding="utf-8").replace(PLACEHOLDER, url.repo_id).encode()
-        operations = [CommitOperationAdd(file.name, text if file == card else file) for file in files]
-        api.create_commit(url.repo_id, operations, commit_message="Upload with tooltune")
+        added = [CommitOperationAdd(file.name, text if file == card else file) for file in files]
+        left = set(api.list_repo_files(url.repo_id)) - {file.name for file in files}
+        stale = sorted(name for name in left if _REPLACED.fullmatch(name))
+        removed = [CommitOperationDelete(name) for name in stale]
+        api.create_commit(url.repo_id, [*added, *removed], commit_message="Upload with tooltune")
+        if stale:
+            log.info(
+                "Removed what is left of the earlier model: %s. The repository's history keeps it.", ", ".join(stale)
+            )
     except UsageError:
         raise
     except Exception as error:  # The client raises a different type for each kind of network failure.

@@ -11,6 +11,7 @@ from tooltune.files import read_json, write_json
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.models import LoadedModel
+from tooltune.trace import Json
 
 
 def write_tokenizer(loaded: LoadedModel, folder: Path) -> None:
@@ -22,10 +23,13 @@ def write_tokenizer(loaded: LoadedModel, folder: Path) -> None:
     write_json(folder / "tokenizer_config.json", {key: value for key, value in settings.items() if key not in private})
 
 
-def write_adapter(adapter: Path, base_name: str, folder: Path) -> None:
+def write_adapter(adapter: Path, base: Json, folder: Path) -> None:
     shutil.copyfile(adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
     settings = read_json(adapter / "adapter_config.json")
-    write_json(folder / "adapter_config.json", settings | {"base_model_name_or_path": base_name})
+    write_json(
+        folder / "adapter_config.json",
+        settings | {"base_model_name_or_path": base["name"], "revision": base["revision"]},
+    )
 
 
 def write_merged(loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
