@@ -8,16 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tooltune.data_prep.containers import entries
+from tooltune.data_prep.containers import entries, open_text
 from tooltune.errors import UsageError
 from tooltune.messages import BadRecord, request_tools
 from tooltune.tools import contents
 from tooltune.tools.executor import Executor, Provider, output_schemas_in
+from tooltune.tools.mcp_config import ServerEntry, read_entry, servers_in
 from tooltune.tools.python_file import PythonFile, host_command
 from tooltune.trace import Json, Tool
 
-# The second is how VS Code writes it.
-_SERVER_KEYS = ("mcpServers", "servers")
 _RUNNABLE = "a .py file, a JSON file with mcpServers, or an MCP server's URL"
 _WANTED = f"Give {_RUNNABLE}; or a JSON file with an OpenAI tool list or an MCP tools/list reply."
 
@@ -76,14 +75,15 @@ def _providers(name: str) -> list[Provider]:
     """There are none in a file of schemas."""
     if name.startswith(("http://", "https://")):
         without_secrets = re.sub(r"(?<=//)[^/]*@|\?.*", "", name)
-        return [_server(without_secrets, {"url": name})]
+        return [_server(read_entry(without_secrets, {"url": name}, Path.cwd()))]
     path = Path(name).expanduser()
     if name != "calculator" and not path.is_file():
         raise UsageError(f"The tool list {name} is not a file. {_WANTED}")
     if name == "calculator" or path.suffix == ".py":
         return [_in_python(name)]
-    named = [value[key] for value in _objects_in(path) for key in _SERVER_KEYS if key in value]
-    return [server for servers in named for server in _servers(name, servers)]
+    with open_text(path) as file:
+        text = file.read()
+    return [_server(entry) for entry in servers_in(path, text)]
 
 
 def _in_python(file: str) -> Provider:
@@ -93,7 +93,7 @@ def _in_python(file: str) -> Provider:
         return PythonFile(file, module)
     from tooltune.tools.servers import McpServer, own_process
 
-    return McpServer(file, own_process(host_command(file)))
+    return McpServer(own_process(file, host_command(file)))
 
 
 @contextmanager
@@ -109,19 +109,10 @@ def _logging_kept() -> Iterator[None]:
         root.handlers = handlers
 
 
-def _servers(file: str, named: Any) -> list[Provider]:
-    if not isinstance(named, dict) or not all(isinstance(entry, dict) for entry in named.values()):
-        raise UsageError(f"mcpServers in {file} must map each server's name to an object with its command or url.")
-    servers = [_server(name, entry) for name, entry in named.items() if not entry.get("disabled")]
-    if not servers:
-        raise UsageError(f"mcpServers in {file} names no server that is enabled. Add one.")
-    return servers
+def _server(entry: ServerEntry) -> Provider:
+    from tooltune.tools.servers import McpServer  # The SDK takes a second to import.
 
-
-def _server(name: str, entry: Json) -> Provider:
-    from tooltune.tools.servers import McpServer, address_of  # The SDK takes a second to import.
-
-    return McpServer(name, address_of(name, entry))
+    return McpServer(entry)
 
 
 def _objects_in(path: Path) -> Iterator[Json]:

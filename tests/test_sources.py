@@ -143,7 +143,7 @@ def test_the_tool_list_in_the_folder_of_the_logs_is_not_read_as_records(converte
     [
         ('{"mcpServers": {"a": {"command": "no-such-program"}}}', "Check its command or address"),
         (json.dumps({"tools": [LISTED], "nextCursor": "2"}), "one page"),
-        ('{"mcpServers": {"a": {"command": "no-such-program"}},}', "stray comma"),
+        ('{"mcpServers": {"a": {"command": "no-such-program"}}]}', "stray comma"),
         ("[{}]", "a tool needs a name"),
         ("[]", "lists no tool"),
     ],

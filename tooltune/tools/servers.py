@@ -1,12 +1,13 @@
 """MCP servers, over standard input and output or HTTP, through the official SDK."""
 
+import json
 import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import IO, Any, TextIO, TypeVar, cast
 
 import anyio
@@ -19,6 +20,7 @@ from tooltune.errors import UsageError, first_line
 from tooltune.files import digest, dumps
 from tooltune.messages import request_tools
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result, output_schemas_in
+from tooltune.tools.mcp_config import Command, HttpAddress, ServerEntry
 from tooltune.trace import Call, Json
 
 T = TypeVar("T")
@@ -27,44 +29,13 @@ T = TypeVar("T")
 logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
-@dataclass(frozen=True)
-class HttpAddress:
-    url: str
-    headers: dict[str, str] = field(default_factory=dict)
-
-
-Address = StdioServerParameters | HttpAddress
-
-
-def address_of(name: str, entry: Json) -> Address:
-    """Reads one entry of `mcpServers`. `${VARIABLE}` is filled in from the environment, as MCP clients do."""
-    if "sse" in (entry.get("type"), entry.get("transport")):
-        raise UsageError(f"The MCP server {name} uses the retired SSE transport. Give its streamable HTTP address.")
-    try:
-        if url := entry.get("url") or entry.get("serverUrl"):
-            return HttpAddress(os.path.expandvars(url), _expanded(entry.get("headers", {})))
-        if not isinstance(entry.get("args", []), list):
-            raise TypeError("args is no list")
-        return StdioServerParameters(
-            command=os.path.expandvars(entry["command"]),
-            args=[os.path.expandvars(str(word)) for word in entry.get("args", [])],
-            env=_expanded(entry.get("env", {})),
-            cwd=entry.get("cwd"),
-        )
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"The entry of the MCP server {name} cannot be read. "
-            "Give it a url, or a command with a list of args. env and headers are mappings."
-        ) from error
-
-
-def own_process(command: list[str]) -> Address:
+def own_process(name: str, command: list[str]) -> ServerEntry:
     """For a file that the user named, which gets the whole environment as any script would."""
-    return StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
+    return ServerEntry(name, Command(command, dict(os.environ)))
 
 
-def _expanded(values: Json) -> dict[str, str]:
-    return {key: os.path.expandvars(str(value)) for key, value in values.items()}
+class _Denied(ToolsBroke):
+    """The server does not accept the key, or wants one."""
 
 
 class McpServer:
@@ -72,14 +43,15 @@ class McpServer:
 
     has_check = False
 
-    def __init__(self, name: str, address: Address) -> None:
-        self.name = name
-        self._address = address
+    def __init__(self, entry: ServerEntry) -> None:
+        name = self.name = entry.name
+        self._address = entry.address
         try:
             with self.connect(START_SECONDS) as connection:
-                listed = connection.list_tools()
+                listed = [tool for tool in connection.list_tools() if tool.name not in entry.disabled_tools]
         except ToolsBroke as broke:
-            raise UsageError(f"{broke}. Check its command or address.") from broke
+            mend = "Give it a valid key in the headers of an mcpServers file" if isinstance(broke, _Denied) else None
+            raise UsageError(f"{broke}. {mend or 'Check its command or address'}.") from broke
         entries = [tool.model_dump(mode="json", by_alias=True, exclude_none=True) for tool in listed]
         self.tools = request_tools(entries)
         self.output_schemas = output_schemas_in(entries)
@@ -91,25 +63,37 @@ class McpServer:
 
 
 @asynccontextmanager
-async def _client(address: Address, errors: IO[str]) -> AsyncIterator[Client]:
+async def _client(address: Command | HttpAddress, errors: IO[str], denials: list[HTTPStatus]) -> AsyncIterator[Client]:
+    """The SDK hides the HTTP status of a failure, so each 401 and 403 is added to `denials`."""
+
+    async def note_denial(response: httpx2.Response) -> None:
+        if response.request.method == "POST" and response.status_code in (401, 403):
+            denials.append(HTTPStatus(response.status_code))
+
     if isinstance(address, HttpAddress):
+        timeout = httpx2.Timeout(30, read=None)
         async with (
-            httpx2.AsyncClient(headers=address.headers, timeout=httpx2.Timeout(30, read=None)) as http,
+            httpx2.AsyncClient(
+                headers=address.headers, timeout=timeout, event_hooks={"response": [note_denial]}
+            ) as http,
             Client(streamable_http_client(address.url, http_client=http), validate_tool_results=False) as client,
         ):
             yield client
     else:
-        async with Client(stdio_client(address, cast(TextIO, errors)), validate_tool_results=False) as client:
+        program, *args = address.words
+        process = StdioServerParameters(command=program, args=args, env=address.env, cwd=address.cwd)
+        async with Client(stdio_client(process, cast(TextIO, errors)), validate_tool_results=False) as client:
             yield client
 
 
 class _Connection(ExitStack):
     """The SDK is asynchronous, so the client lives in a thread with an event loop. Closing it ends the server."""
 
-    def __init__(self, name: str, address: Address, timeout: float | None) -> None:
+    def __init__(self, name: str, address: Command | HttpAddress, timeout: float | None) -> None:
         super().__init__()
         self._name = name
         self._timeout = timeout
+        self._denials: list[HTTPStatus] = []
         # Servers log at every start. What they say is shown only if they fail.
         self._errors = self.enter_context(tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace"))  # noqa: SIM115
         self._portal = self.enter_context(start_blocking_portal())
@@ -122,8 +106,8 @@ class _Connection(ExitStack):
             self.close()
             raise
 
-    async def _hold(self, address: Address, connected: "Future[Client]") -> None:
-        async with _client(address, self._errors) as client:
+    async def _hold(self, address: Command | HttpAddress, connected: "Future[Client]") -> None:
+        async with _client(address, self._errors, self._denials) as client:
             connected.set_result(client)
             await anyio.sleep_forever()
 
@@ -143,7 +127,7 @@ class _Connection(ExitStack):
             try:
                 return _as_result(await self._client.call_tool(call.name, call.arguments))
             except MCPError as error:
-                if error.code == types.CONNECTION_CLOSED:
+                if error.code == types.CONNECTION_CLOSED or self._denials:
                     raise
                 return error_result(error.message)
 
@@ -163,6 +147,9 @@ class _Connection(ExitStack):
         try:
             return (awaited if awaited.done() else self._held).result()  # type: ignore[return-value]
         except Exception as error:
+            if self._denials:
+                status = self._denials[-1]
+                raise _Denied(f"The MCP server {self._name} answered {status.value} {status.phrase} {when}") from error
             raise ToolsBroke(f"The MCP server {self._name} failed {when} ({self._cause(error)})") from error
 
     def _cause(self, error: BaseException) -> str:
@@ -175,9 +162,30 @@ class _Connection(ExitStack):
 
 def _as_result(result: types.CallToolResult) -> Result:
     parts = [_text_of(part) for part in result.content]
-    if not parts and result.structured_content is not None:
-        parts = [dumps(result.structured_content)]
+    structured = result.structured_content
+    if structured is not None and not _repeats(parts, structured):
+        parts.append(dumps(structured))
     return Result("\n".join(parts), bool(result.is_error))
+
+
+def _repeats(parts: list[str], structured: Any) -> bool:
+    """Whether the text already gives the structured result, as most servers' does."""
+    values = [structured]
+    if isinstance(structured, dict) and structured.keys() == {"result"}:
+        values.append(
+            structured["result"]
+        )  # The SDK wraps what is no object so, and gives a list a part for each item.
+    items = values[-1]
+    if isinstance(items, list) and parts and len(items) == len(parts) and all(map(_spells, parts, items)):
+        return True
+    return any(_spells(part, value) for part in parts for value in values)
+
+
+def _spells(text: str, value: object) -> bool:
+    try:
+        return text == value or json.loads(text) == value
+    except ValueError:
+        return False
 
 
 def _text_of(part: types.ContentBlock) -> str:
