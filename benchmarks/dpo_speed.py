@@ -22,11 +22,12 @@ from tooltune.data_prep.pipeline import read_traces
 from tooltune.formats.frames import format_for
 from tooltune.ranks import Ranks
 from tooltune.trace import Json, Trace, as_history
-from tooltune.training import options
-from tooltune.training.examples import Encoded, Pair, join_steps
-from tooltune.training.forward import PassLoss
-from tooltune.training.preference import PairTrainer
-from tooltune.training.tokenising import tokenise
+from tooltune.training.args import trainer_args
+from tooltune.training.data.datum import Datum, Example, join_steps
+from tooltune.training.data.tokenize import tokenise
+from tooltune.training.prefix_tree.forward import Forward
+from tooltune.training.prefix_tree.micro_batches import PaddedPacker
+from tooltune.training.trainer import TreeTrainer
 
 _SHARED_SETTINGS = {"learning_rate": 5e-5, "lr_scheduler_type": "constant", "warmup_steps": 0, "num_train_epochs": 1}
 _SHARED_SETTINGS |= {"save_strategy": "no", "use_cpu": True, "bf16": False, "disable_tqdm": True}
@@ -42,7 +43,7 @@ class _Tokenised(DPOTrainer):
         return dataset
 
 
-def load_pairs(file: Path, count: int, tokenizer: PreTrainedTokenizerBase) -> list[Pair]:
+def load_pairs(file: Path, count: int, tokenizer: PreTrainedTokenizerBase) -> list[Datum]:
     """One from each trace, so that pairs share no more than traces do. The rejected side is another of its steps."""
     rng = Random(0)
     sides: list[Trace] = []
@@ -51,15 +52,17 @@ def load_pairs(file: Path, count: int, tokenizer: PreTrainedTokenizerBase) -> li
         history = as_history(trace.turns[:step])
         sides += [replace(trace, turns=(*history, trace.turns[place])) for place in (step, other)]
     steps = tokenise(sides, format_for(tokenizer, Config().target), tokenizer)
-    rows = [join_steps(list(each.values())).sequences[0] for each in steps]
-    return [Pair.of(*both) for both in zip(rows[::2], rows[1::2], strict=True)]
+    rows = [join_steps(list(each.values())).datums[0] for each in steps]
+    return [replace(chosen, rejected=rejected) for chosen, rejected in zip(rows[::2], rows[1::2], strict=True)]
 
 
-def _stock(model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Pair], batch: int, out: str) -> DPOTrainer:
+def _stock(
+    model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Datum], batch: int, out: str
+) -> DPOTrainer:
     rows = [
         {
-            "prompt_ids": pair.chosen.ids[~pair.chosen.labelled].tolist(),
-            "chosen_ids": pair.chosen.labels.tolist(),
+            "prompt_ids": pair.ids[~pair.labelled].tolist(),
+            "chosen_ids": pair.labels.tolist(),
             "rejected_ids": pair.rejected.labels.tolist(),
         }
         for pair in pairs
@@ -70,22 +73,23 @@ def _stock(model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Pai
     return _Tokenised(model, None, args, train_dataset=Dataset.from_list(rows), processing_class=tokenizer)
 
 
-def _ours(model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Pair], out: str) -> PairTrainer:
+def _ours(model: PeftModel, tokenizer: PreTrainedTokenizerBase, pairs: list[Datum], out: str) -> TreeTrainer:
     config = Config(method="dpo")
     config.trainer |= _SHARED_SETTINGS | {"per_device_train_batch_size": len(pairs)}
-    args = options.trainer_config(config)
-    args.output_dir = out
-    return PairTrainer(model, args, tokenizer, [Encoded([pair]) for pair in pairs], config.sharing, Ranks())
+    args = trainer_args(config)
+    args.trl.output_dir = out
+    return TreeTrainer(model, args, tokenizer, [Example([pair]) for pair in pairs], config.sharing, Ranks())
 
 
 @torch.no_grad()
-def _margin(model: PeftModel, pair: Pair) -> float:
+def _margin(model: PeftModel, pair: Datum) -> float:
     """By how much the chosen side's log-probability leads, by plain attention."""
-    chosen, rejected = PassLoss(model.eval(), model.device).by_sequence([pair.chosen, pair.rejected]).tolist()
-    return round(rejected - chosen, 3)
+    (prediction,) = Forward(model.eval(), model.device).walk(PaddedPacker(0, 0).split([pair], ranks=1)[0])
+    chosen, rejected = prediction.row_log_probs().tolist()
+    return round(chosen - rejected, 3)
 
 
-def run_arm(pairs: list[Pair], stock_batch: int | None) -> Json:
+def run_arm(pairs: list[Datum], stock_batch: int | None) -> Json:
     """Both times include the reference. Ours also includes the check before training."""
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = load_model(MODEL, "cpu", torch.float32)
@@ -100,7 +104,7 @@ def run_arm(pairs: list[Pair], stock_batch: int | None) -> Json:
         trainer.train()
         result = {"seconds": round(time.perf_counter() - started, 1), "megabytes": round(peak_megabytes())}
     result |= {"margin_before": before, "margin_after": _margin(model, pairs[0])}
-    if isinstance(trainer, PairTrainer):
+    if isinstance(trainer, TreeTrainer):
         result |= {"computed_tokens": trainer.spent["computed_tokens"], **trainer.facts()}
     print(stock_batch, result, file=sys.stderr, flush=True)
     return result
@@ -120,7 +124,7 @@ def main() -> None:
     results = {
         "model": MODEL,
         "pairs": len(pairs),
-        "row_tokens": sum(len(pair.chosen.ids) + len(pair.rejected.ids) for pair in pairs),
+        "row_tokens": sum(len(pair.ids) + len(pair.rejected.ids) for pair in pairs),
         "stock_trials_by_batch": trials,
         "stock": stock | {"batch": best},
         "tooltune": ours,

@@ -26,7 +26,7 @@ _REPEATS = 3
 
 def gpu_test_files() -> list[Path]:
     """Only these are collected, so that the check needs none of the extras that other tests import."""
-    return [file for file in sorted(ROOT.glob("tests/test_*.py")) if "@pytest.mark.gpu" in file.read_text()]
+    return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "@pytest.mark.gpu" in file.read_text()]
 
 
 def run_tests(folder: Path) -> str:

@@ -13,9 +13,10 @@ import torch
 from benchmarks.common import MODEL, report
 from benchmarks.workloads import load_model
 from tooltune.generation import cpu
-from tooltune.training import kernels
-from tooltune.training.examples import Tokens
-from tooltune.training.forward import PassLoss
+from tooltune.training.data.datum import Datum
+from tooltune.training.fused_lora import fused_lora, plain_lora_layers
+from tooltune.training.prefix_tree.forward import Forward
+from tooltune.training.prefix_tree.micro_batches import TreePacker
 
 _TOKENS = 512
 # Each arm adds one kernel to an earlier arm: its name, that arm, and the kernels that are on.
@@ -26,15 +27,16 @@ ARMS = {
 }
 
 
-def seconds_of_a_pass(loss: PassLoss, switched_on: set[str]) -> float:
-    tokens = Tokens(np.arange(_TOKENS + 1, dtype=np.int32), np.arange(_TOKENS + 1) > 0.9 * _TOKENS)
-    layers = kernels.plain_lora_layers(loss.model) if "fused" in switched_on else []
+def seconds_of_a_pass(forward: Forward, switched_on: set[str]) -> float:
+    tokens = Datum(np.arange(_TOKENS + 1, dtype=np.int32), np.arange(_TOKENS + 1) > 0.9 * _TOKENS)
+    layers = plain_lora_layers(forward.model) if "fused" in switched_on else []
     with ExitStack() as stack:
         stack.enter_context(patch.object(cpu, "prefers_onednn", lambda _: "onednn" in switched_on))
-        stack.enter_context(kernels.fused_lora(layers))
-        stack.enter_context(loss.active())
+        stack.enter_context(fused_lora(layers))
+        stack.enter_context(forward.active())
         started = time.perf_counter()
-        loss([tokens]).sum().backward()
+        for prediction in forward.walk(TreePacker(_TOKENS).split([tokens], ranks=1)[0]):
+            prediction.log_probs.sum().backward()
     return time.perf_counter() - started
 
 
@@ -43,9 +45,11 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    loss = PassLoss(load_model(MODEL, "cpu", torch.float32).train(), torch.device("cpu"), "sdpa")
-    seconds_of_a_pass(loss, set())
-    rounds = [{name: seconds_of_a_pass(loss, on) for name, (_, on) in ARMS.items()} for _ in range(arguments.repeats)]
+    forward = Forward(load_model(MODEL, "cpu", torch.float32).train(), torch.device("cpu"), "cpu_flash")
+    seconds_of_a_pass(forward, set())
+    rounds = [
+        {name: seconds_of_a_pass(forward, on) for name, (_, on) in ARMS.items()} for _ in range(arguments.repeats)
+    ]
     gains = {
         name: round(median(seconds[without] / seconds[name] for seconds in rounds), 2)
         for name, (without, _) in ARMS.items()

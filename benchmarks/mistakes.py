@@ -27,7 +27,7 @@ from tooltune.generation.tokenizers import load_format
 from tooltune.runs import Run, is_run
 from tooltune.settings import merged
 from tooltune.trace import Json
-from tooltune.training.data import Encoding, encode_sources
+from tooltune.training.data.encode import Encoding, encode_sources
 from tooltune.training.dry_run import likely_updates
 
 

@@ -40,7 +40,7 @@ def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
     from tooltune.generation.adapters import ModelSpec
     from tooltune.generation.tokenizers import load_format
     from tooltune.training import preview
-    from tooltune.training.data import Encoding, encode_sources
+    from tooltune.training.data.encode import Encoding, encode_sources
 
     tokenizer, fmt = load_format(ModelSpec(ModelConfig(MODEL), TargetConfig()))
     bfcl = str(download.wheel())

@@ -11,14 +11,14 @@ from transformers import AttentionInterface, PreTrainedTokenizerBase
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 from trl import SFTConfig, SFTTrainer
 
-from tooltune.training.attention.flash import TAKES_GROUPED_HEADS
-from tooltune.training.examples import Tokens
+from tooltune.training.data.datum import Datum
+from tooltune.training.prefix_tree.attention.flash import TAKES_GROUPED_HEADS
 
 _PACK_TOKENS = {"cpu": 1024, "cuda": 8192}
 _PADDED_ROWS = {"cpu": 4, "cuda": 8}
 
 
-def settings_for(rows: list[Tokens], device: str) -> list[str]:
+def settings_for(rows: list[Datum], device: str) -> list[str]:
     if device == "cuda":
         return ["packed, flash", "padded"]
     # One long row keeps a CPU busy, and padding or a packing mask only adds work.
@@ -29,7 +29,7 @@ def settings_for(rows: list[Tokens], device: str) -> list[str]:
 def trainer(
     model: PeftModel,
     tokenizer: PreTrainedTokenizerBase,
-    updates: list[list[Tokens]],
+    updates: list[list[Datum]],
     setting: str,
     common: dict[str, object],
 ) -> SFTTrainer:

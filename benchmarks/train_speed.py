@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
@@ -20,21 +20,24 @@ from benchmarks.workloads import Data, Workload, load_data, load_model
 from tooltune.config import Config, SharingConfig
 from tooltune.ranks import Ranks
 from tooltune.trace import Json
-from tooltune.training import options
-from tooltune.training.batches import Updates
-from tooltune.training.examples import Tokens
-from tooltune.training.passes import TreePacker
+from tooltune.training.args import trainer_args
+from tooltune.training.data.batching import Updates
+from tooltune.training.data.datum import Datum
+from tooltune.training.prefix_tree.micro_batches import TreePacker
 from tooltune.training.trainer import TreeTrainer
 
 _BOTH = ("step rows", "conversations")
 _LARGE = "qwen2.5-1.5b"
+_BANKING = Workload("own-tools/banking/train.jsonl", traces=16, per_update=16, tools="own-tools/banking/tools.json")
 WORKLOADS = {
     "cpu": {
-        "helpdesk": Workload("helpdesk/train.jsonl", traces=48, per_update=16),
-        # These two repeat their tokens about as often as the 13 example traces do as a whole: 2.8 times.
-        "toolbench": Workload("toolbench/rows.json", traces=2, per_update=2, epochs=3, picked=(5, 9), given_as=_BOTH),
-        "xlam": Workload("xlam/xlam.jsonl", traces=24, per_update=8),
-        "cannot_share": Workload("xlam/xlam.jsonl", traces=12, per_update=4, model="lfm2"),
+        "banking": _BANKING,
+        "helpdesk": Workload("helpdesk/train.jsonl", traces=16, per_update=16),
+        # The examples have only 13 traces. These two repeat their tokens about as often as all do: 2.8 times.
+        "toolbench": Workload("toolbench/rows.json", traces=2, per_update=2, epochs=2, picked=(5, 9), given_as=_BOTH),
+        "xlam": Workload("xlam/xlam.jsonl", traces=16, per_update=16),
+        "lfm2": replace(_BANKING, model="lfm2"),
+        "qwen3.5": replace(_BANKING, model="qwen3.5"),
     },
     "cuda": {
         "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13, epochs=4, model=_LARGE, given_as=_BOTH),
@@ -57,9 +60,9 @@ class Arm:
         return f"TRL, {self.given_as}, {self.setting}" if self.given_as else self.setting
 
 
-def _rows_by_update(workload: Workload, data: Data, given_as: str) -> list[list[Tokens]]:
+def _rows_by_update(workload: Workload, data: Data, given_as: str) -> list[list[Datum]]:
     """tooltune's first epoch, as TRL's rows."""
-    rows = data.step_rows if given_as == "step rows" else [trace.sequences for trace in data.dataset]
+    rows = data.step_rows if given_as == "step rows" else [trace.datums for trace in data.dataset]
     order = Updates(data.dataset, workload.per_update, seed=0, packer=TreePacker(0)).order()
     return [[row for trace in update for row in rows[trace]] for update in order]
 
@@ -76,13 +79,13 @@ def _trainer(arm: Arm, workload: Workload, data: Data, model: PeftModel, folder:
         return stock_trl.trainer(model, data.tokenizer, updates, arm.setting, common | {"output_dir": folder})
     config = Config()
     config.trainer |= common | {"per_device_train_batch_size": workload.per_update}
-    args = options.trainer_config(config)
-    args.output_dir = folder
+    args = trainer_args(config)
+    args.trl.output_dir = folder
     return TreeTrainer(model, args, data.tokenizer, data.dataset, SharingConfig(enabled=arm.setting == OURS), Ranks())
 
 
 @torch.no_grad()
-def _loss_on(model: PeftModel, tokens: Tokens) -> float:
+def _loss_on(model: PeftModel, tokens: Datum) -> float:
     """By the plain model, the same way for every arm."""
     model.config._attn_implementation = "sdpa"
     ids = torch.from_numpy(tokens.ids[None]).to(model.device, torch.long)
@@ -94,7 +97,7 @@ def run_arm(arm: Arm, workload: Workload, data: Data, device: str, dtype: torch.
     """tooltune's time includes its check before training. TRL's leaves out its preparing of the data."""
     gc.collect()
     model = load_model(workload.model, device, dtype)
-    first_trace = data.dataset[0].sequences[0]
+    first_trace = data.dataset[0].datums[0]
     loss_before = _loss_on(model, first_trace)  # This also pages the weights in.
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -126,11 +129,7 @@ def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, r
         for given_as in workload.given_as
         for setting in stock_trl.settings_for(rows[given_as], device)
     ]
-    if workload.model == "lfm2":  # transformers cannot keep packed sequences apart in its convolutions on a CPU.
-        stock = [arm for arm in stock if arm.setting != "packed"]
     runs: dict[Arm, list[Json]] = {arm: [] for arm in [*stock, Arm(SHARING_OFF), Arm(OURS)]}
-    if workload.model == "lfm2":
-        del runs[Arm(SHARING_OFF)]  # It shares nothing either way.
     for _ in range(repeats):
         for arm, results in runs.items():
             work = (arm, workload, data, device, dtype)

@@ -11,14 +11,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 from benchmarks.common import MODEL
 from tooltune.config import Config
-from tooltune.data_prep.pipeline import read_traces
+from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth.catalogue import Variant, entries, sentence
 from tooltune.data_prep.synth.scenes import exchange
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
 from tooltune.trace import Trace
-from tooltune.training.examples import Encoded, Tokens, group_of, join_steps
-from tooltune.training.tokenising import tokenise
+from tooltune.training.data.datum import Datum, Example, group_of, join_steps
+from tooltune.training.data.tokenize import tokenise
 
 # Models with random weights, by name: a real model's shape, with nothing to download.
 SHAPES = {
@@ -31,7 +31,7 @@ SHAPES = {
         "num_key_value_heads": 2,
         "vocab_size": 151936,
     },
-    # LFM2-350M's layers at three quarters of its width. Its convolutions cannot share a prefix.
+    # Half of LFM2-350M's layers, at three quarters of its width.
     "lfm2": {
         "model_type": "lfm2",
         "hidden_size": 768,
@@ -41,6 +41,20 @@ SHAPES = {
         "num_attention_heads": 12,
         "num_key_value_heads": 6,
         "vocab_size": 65536,
+    },
+    # A third of Qwen3.5-0.8B's layers, at half of its width and with a quarter of its vocabulary.
+    "qwen3.5": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 512,
+        "intermediate_size": 1792,
+        "num_hidden_layers": 8,
+        "layer_types": 2 * ["linear_attention", "linear_attention", "linear_attention", "full_attention"],
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "linear_num_key_heads": 8,
+        "linear_num_value_heads": 8,
+        "vocab_size": 62080,
     },
     # For trying the benchmark itself.
     "tiny": {
@@ -69,6 +83,7 @@ class Workload:
     epochs: int = 1
     picked: tuple[int, ...] = ()
     model: str = MODEL
+    tools: str | None = None
     # How stock TRL gets a trace: as a row for each step, as one whole conversation, or both in turn.
     given_as: tuple[str, ...] = ("conversations",)
 
@@ -76,22 +91,22 @@ class Workload:
 @dataclass(frozen=True)
 class Data:
     tokenizer: PreTrainedTokenizerFast
-    dataset: list[Encoded]
+    dataset: list[Example]
     # For each trace, one sequence for each of its steps.
-    step_rows: list[list[Tokens]]
+    step_rows: list[list[Datum]]
 
 
 def load_data(workload: Workload, folder: Path) -> Data:
     if workload.source == "fixed tools":
         traces = _with_fixed_tools(workload.traces)
     else:
-        traces = read_traces(folder / workload.source)[0]
+        traces = traces_at(folder / workload.source, workload.tools and str(folder / workload.tools))
         traces = [traces[number] for number in workload.picked] or traces[: workload.traces]
     offline = workload.model in ("qwen2.5-1.5b", "tiny")
     tokenizer = _tokenizer_fitted_to(traces) if offline else AutoTokenizer.from_pretrained(MODEL)
     steps = [list(each.values()) for each in tokenise(traces, format_for(tokenizer, Config().target), tokenizer)]
     dataset = [join_steps(each, group_of(trace)) for each, trace in zip(steps, traces, strict=True)]
-    return Data(tokenizer, dataset, [[join_steps([step]).sequences[0] for step in each] for each in steps])
+    return Data(tokenizer, dataset, [[join_steps([step]).datums[0] for step in each] for each in steps])
 
 
 def load_model(name: str, device: str, dtype: torch.dtype) -> PeftModel:

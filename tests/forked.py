@@ -19,7 +19,7 @@ COMMAND_LINE = "from tooltune.cli.main import main; raise SystemExit(main())"
 _SECONDS = 280
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tooltune.cli.jobs", "tooltune.training.command"])
+_context.set_forkserver_preload(["tooltune.cli.jobs", "tooltune.training.train"])
 
 
 def run(*words, cwd=".", ranks=1, code=0, program=COMMAND_LINE, **env):

@@ -10,8 +10,20 @@ from trl import SFTConfig
 from tests import tiny
 from tooltune.config import SharingConfig
 from tooltune.ranks import Ranks
-from tooltune.training.examples import Encoded, Tokens
+from tooltune.training.args import TrainerArgs
+from tooltune.training.data.datum import Datum, Example
+from tooltune.training.losses.sft import cross_entropy
 from tooltune.training.trainer import TreeTrainer
+
+# The families that the presets use. granite 4 is a hybrid's class with attention in every layer.
+FORKING = {
+    "llama": {},
+    "granitemoehybrid": tiny.FAMILIES["granitemoehybrid"]
+    | {"layer_types": ["attention", "attention"], "position_embedding_type": "rope"},
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"], "num_hidden_layers": 3},
+    "qwen3_5_text": tiny.FAMILIES["qwen3_5_text"]
+    | {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3},
+}
 
 
 def random_tree(rng):
@@ -23,22 +35,41 @@ def random_tree(rng):
         ids = parent[:kept] + rng.choices(range(4), k=rng.choice([0, 1, 3, 20]))
         rows.append(ids if len(ids) > 1 else [*ids, 5, 6])
     marks = [[False, *(rng.random() < 0.4 for _ in ids[2:]), True] for ids in rows[1:]]
-    return [Tokens(np.array(ids, np.int32), np.array(each)) for ids, each in zip(rows[1:], marks, strict=True)]
+    return [Datum(np.array(ids, np.int32), np.array(each)) for ids, each in zip(rows[1:], marks, strict=True)]
+
+
+def nested_tree(rng):
+    """Prefixes inside prefixes, long enough to run by themselves. Some have labels, and some span a scan's chunks."""
+    starts = [[]]
+    for lengths in ([70], [1, 40, 66], [2, 35], [1, 9, 24]):
+        starts = [start + [n, *rng.choices(range(64), k=size)] for start in starts for n, size in enumerate(lengths)]
+    rows = rng.sample(starts, 12)
+    marks = [[False, *(rng.random() < 0.2 for _ in ids[2:]), True] for ids in rows]
+    return [Datum(np.array(ids, np.int32), np.array(each)) for ids, each in zip(rows, marks, strict=True)]
 
 
 def forks(prefix, count):
     """Sequences that go on from one prefix, each with 20 labels of its own."""
     rows = [np.array([*prefix, 10 + n, *range(19)], np.int32) for n in range(count)]
-    return [Tokens(ids, np.arange(len(ids)) >= len(prefix)) for ids in rows]
+    return [Datum(ids, np.arange(len(ids)) >= len(prefix)) for ids in rows]
 
 
 def as_traces(rows, group=""):
-    return [Encoded([row], group, len(row.ids)) for row in rows]
+    return [Example([row], group, len(row.ids)) for row in rows]
 
 
 def with_lora(model):
     names = {"mamba": ["in_proj"], "phimoe": ["q_proj"]}.get(model.config.model_type, "all-linear")
     return get_peft_model(model, LoraConfig(r=4, target_modules=names, init_lora_weights=False, task_type="CAUSAL_LM"))
+
+
+def forking_model(kind):
+    """One of `FORKING`, with LoRA."""
+    model = tiny.random_model(kind, **FORKING[kind])
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # A state that fades at once would hide a wrong handover.
+            weight.data.fill_(-4)
+    return with_lora(model)
 
 
 def gradient(model):
@@ -57,7 +88,7 @@ def row_by_row(model, rows):
     return total.item(), gradient(model)
 
 
-def by_the_trainer(model, dataset, folder, checkpointing=False, **sharing):
+def by_the_trainer(model, dataset, folder, checkpointing=False, loss=cross_entropy, **sharing):
     """The loss and the gradient of one update over all of the data set, and the trainer."""
 
     class Spy(TrainerCallback):
@@ -78,7 +109,9 @@ def by_the_trainer(model, dataset, folder, checkpointing=False, **sharing):
         save_strategy="no",
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    trainer = TreeTrainer(model, args, tiny.tokenizer(), dataset, SharingConfig(**sharing), Ranks(), checkpointing)
+    trainer = TreeTrainer(
+        model, TrainerArgs(args, loss, checkpointing), tiny.tokenizer(), dataset, SharingConfig(**sharing), Ranks()
+    )
     trainer.add_callback(spy := Spy())
     return trainer.train().training_loss, spy.gradient, trainer
 

@@ -9,11 +9,12 @@ import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
+from transformers.integrations import hub_kernels
 
 from tests import tiny
 from tooltune.generation import cuda, models
 from tooltune.generation.pretrained import model_class
-from tooltune.training import options
+from tooltune.training import job
 
 SHORT = ["trainer.max_steps=3", "trainer.learning_rate=5e-3", "trainer.per_device_train_batch_size=5"]
 
@@ -29,15 +30,16 @@ def train_and_score(cli, quick, lessons, base):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "granitemoehybrid", "phi3", "gpt_oss"])
-def test_a_model_that_cannot_share_trains_and_is_scored(cli, quick, lessons, kind):
+def test_a_model_with_more_than_plain_attention_trains_and_is_scored(cli, quick, lessons, kind):
     base = tiny.save_model(Path("base"), kind=kind, **tiny.FAMILIES[kind])
-    assert train_and_score(cli, quick, lessons, base)["compute"]["attention"] == "padded"
+    shares = train_and_score(cli, quick, lessons, base)["compute"]["attention"] != "padded"
+    assert shares is (kind in ("qwen3_5_text", "lfm2"))
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "mistral3"])
 def test_a_multimodal_model_shares_and_gets_lora_on_its_language_model_only(cli, quick, lessons, kind):
     base = tiny.save_multimodal(Path("base"), kind)
-    assert train_and_score(cli, quick, lessons, base)["compute"]["attention"] == "sdpa"
+    assert train_and_score(cli, quick, lessons, base)["compute"]["attention"] != "padded"
     assert all(".language_model." in name for name in tiny.weights("run"))
     plain = PeftModel.from_pretrained(
         model_class(AutoConfig.from_pretrained(base)).from_pretrained(base), "run/adapter"
@@ -74,14 +76,14 @@ def test_the_quantised_release_of_gpt_oss_trains(cli, quick, lessons):
 
 
 def test_a_process_that_sees_several_gpus_trains_on_one(cli, quick, monkeypatch):
-    build = options.trainer_config
+    build = job.trainer_args
 
     def with_two_gpus(*sections):
         args = build(*sections)
-        args._n_gpu = 2  # As transformers sets it there.
+        args.trl._n_gpu = 2  # As transformers sets it there.
         return args
 
-    monkeypatch.setattr(options, "trainer_config", with_two_gpus)
+    monkeypatch.setattr(job, "trainer_args", with_two_gpus)
     cli("train", *quick, "eval=none", "output_dir=run")
     assert tiny.metrics("run")["status"] == "finished" and tiny.metrics("run")["traces_per_step"] == 4
 
@@ -99,3 +101,24 @@ def test_bf16_on_a_cpu_without_its_instructions_is_warned_of(cli, quick, monkeyp
     monkeypatch.setattr(models, "has_bf16_instructions", lambda: instructions)
     err = cli("train", *quick, "eval=none", "trainer.max_steps=1", "trainer.use_cpu=true", "model.dtype=bfloat16").err
     assert ("no bf16 instructions" in err) is not instructions
+
+
+def test_on_a_gpu_no_kernel_is_fetched_unless_asked_and_a_failed_download_says_so(cli, quick, monkeypatch):
+    asked = []
+
+    def unreachable(_model, device, **_):
+        asked.append(device)
+        raise ValueError("The kernel's publisher could not be verified. Pass trust_remote_code=True.")
+
+    monkeypatch.setattr(hub_kernels, "get_device_type", lambda *_: "cuda")
+    monkeypatch.setattr(hub_kernels, "_kernels_kernelize", unreachable)
+    settings = ["train", *quick, "trainer.max_steps=1", "eval=none"]
+    cli(*settings)
+    assert not asked
+    err = cli(*settings, "model.hub_kernels=true", code=2).err
+    assert asked == ["cuda"] and "needs the Hub" in err and "model.trust_remote_code" not in err
+
+
+def test_qlora_in_bf16_keeps_its_lora_weights_in_fp32(cli, quick):
+    cli("train", *quick, "model.bits=4", "model.dtype=bfloat16", "trainer.max_steps=1", "eval=none", "output_dir=run")
+    assert {weight.dtype for weight in tiny.weights("run").values()} == {torch.float32}

@@ -9,7 +9,7 @@ import torch
 from benchmarks import mistakes, stock_trl, train_speed, workloads
 from benchmarks.train_speed import OURS, SHARING_OFF, Arm
 from tests import tiny
-from tests.test_flash import reference
+from tests.training.test_flash import reference
 
 
 def without_empty_sequences(query, key, value, bounds, _, *arguments, **options):

@@ -1,6 +1,5 @@
 import json
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -18,7 +17,7 @@ from tooltune.evaluation import naming
 from tooltune.files import digest
 from tooltune.formats.base import EDITION
 from tooltune.formats.frames import format_for
-from tooltune.generation import adapters, cpu, models
+from tooltune.generation import adapters, models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.batch import Row
 from tooltune.generation.decoding import decode
@@ -31,23 +30,20 @@ from tooltune.generation.shots import Shots
     ("kind", "options"),
     [
         ("llama", {}),
-        ("qwen3", {"folded": True}),
+        ("qwen3", {}),
         ("mistral", {"sliding_window": 8}),
         ("gpt2", {}),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     ],
 )
 def test_batched_decoding_equals_generate(kind, options):
-    folded = options.pop("folded", False)
     model, rng = tiny.random_model(kind, **options).eval(), Random(0)
     prefix = rng.choices(range(3, 64), k=9)
     rows = [
         Row(prefix + rng.choices(range(3, 64), k=rng.randint(0, 90)), limit=rng.choice([2, 3, 3, 5, 5, 5, 130]))
         for _ in range(20)
     ]
-    with cpu.folded_attention(model) if folded else nullcontext():
-        assert folded == ("folded" in model.config._attn_implementation)
-        assert sum(bool(row.status) for row in decode(model, rows, [2], batch_size=12)) == len(rows)
+    assert sum(bool(row.status) for row in decode(model, rows, [2], batch_size=12)) == len(rows)
     for row in rows:
         ids = torch.tensor([row.prompt])
         wanted = model.generate(

@@ -1,13 +1,17 @@
 """Keys and values that are kept between steps and shared between rows."""
 
+from copy import deepcopy
 from random import Random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from tests import tiny
-from tooltune.generation.batch import Row
+from tests.gradients import forking_model
+from tooltune.generation.batch import Batch, Row
 from tooltune.generation.decoding import decode
+from tooltune.generation.inference import for_inference
 from tooltune.generation.prefix_cache import PrefixCache, can_keep_prefixes
 
 
@@ -64,3 +68,30 @@ def test_the_start_of_a_text_outlives_its_end_and_texts_that_were_not_used():
 @pytest.mark.parametrize("kind", ["phi3", "lfm2", "gpt_oss"])
 def test_a_model_whose_cache_cannot_be_cut_keeps_none(kind):
     assert not can_keep_prefixes(tiny.random_model(kind, **tiny.FAMILIES[kind]).config)
+
+
+@pytest.mark.parametrize("kind", ["llama", "granitemoehybrid"])
+def test_a_batch_holds_its_shared_prefix_once_and_decodes_as_generate_does(kind, monkeypatch):
+    model, rng = forking_model(kind).eval(), Random(0)
+    prefix = rng.choices(range(3, 64), k=300)
+    rows = [Row(prefix + rng.choices(range(3, 64), k=rng.randint(1, 30)), rng.randint(2, 9)) for _ in range(10)]
+    widths, step = [], Batch.step
+    monkeypatch.setattr(Batch, "step", lambda self: (widths.append(self._cache.layers[0].keys.shape[2]), step(self)))
+    with for_inference(model):
+        list(decode(model, rows, [], batch_size=10, prefixes=PrefixCache()))
+    assert 0 < max(widths) < 64
+    for row in rows:
+        ids = torch.tensor([row.prompt])
+        wanted = model.generate(ids, max_new_tokens=row.limit, do_sample=False, eos_token_id=None)
+        assert row.text == wanted[0].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+@pytest.mark.parametrize("dora", [False, True])
+def test_scoring_changes_nothing_in_a_model_with_lora_on_a_tied_head(dora):
+    lora = LoraConfig(target_modules=["lm_head", "q_proj"], init_lora_weights=False, use_dora=dora)
+    model, ids = get_peft_model(tiny.random_model(tie_word_embeddings=True), lora), torch.arange(9)[None]
+    logits, before = model(ids).logits, deepcopy(model.state_dict())
+    with for_inference(model), torch.no_grad():
+        torch.testing.assert_close(model(ids).logits, logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

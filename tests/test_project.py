@@ -12,7 +12,7 @@ import yaml
 from tooltune.cli import recipes
 from tooltune.config import Config, StudyRun, ToolformerRun, checked
 from tooltune.study import plan
-from tooltune.training import options
+from tooltune.training.args import lora_config, trainer_args
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = [
@@ -46,7 +46,7 @@ def test_every_recipe_and_config_composes(cli, word):
     config = checked(kind, yaml.safe_load(cli(command, word, "--cfg", "job").out))
     if command == "study":
         assert plan.findings(config, [label for arm in plan.arms(config) for label in arm.scorings])
-    assert options.trainer_config(config).learning_rate > 0 and options.lora_config(config.lora, config.model).r > 0
+    assert trainer_args(config).trl.learning_rate > 0 and lora_config(config.lora, config.model).r > 0
     assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "json", "smollm2-135m")
 
 

@@ -22,14 +22,14 @@ def train(**settings: Any) -> Path | None:
     from tooltune.data_prep.sources import resolve
     from tooltune.runs import read_settings
     from tooltune.settings import from_python, merged
-    from tooltune.training import command
     from tooltune.training.resume import where_it_began
+    from tooltune.training.train import train as run_training
 
     settings = from_python(settings)
     if settings.get("resume"):
         settings = merged(read_settings(settings["resume"]), settings)
     with where_it_began(checked(Config, settings)) as config:
-        run = command.train(config, resolve(config.data.path), chosen=flatten(settings))
+        run = run_training(config, resolve(config.data.path), chosen=flatten(settings))
     return run.path if run else None
 
 

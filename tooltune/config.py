@@ -30,6 +30,7 @@ class ModelConfig:
     dtype: str = "auto"
     trust_remote_code: bool = False
     adapter: str | None = None
+    hub_kernels: bool = False
 
     def __post_init__(self) -> None:
         _one_of("model.bits", self.bits, None, 4, 8)
@@ -103,6 +104,20 @@ class SharingConfig:
     def __post_init__(self) -> None:
         _positive(sharing__token_budget=self.token_budget)
         _one_of("sharing.attention", self.attention, "auto", "sdpa", "flex")
+
+
+@dataclass
+class KlConfig:
+    """The KL term that holds the model near the one that it started from. A `weight` of 0 leaves it out."""
+
+    weight: float = 0.0
+    top_k: int = 16
+    data: str = "all"
+
+    def __post_init__(self) -> None:
+        _check(self.weight >= 0, "kl.weight is negative. Give 0 or more.")
+        _positive(kl__top_k=self.top_k)
+        _one_of("kl.data", self.data, "all", "replay")
 
 
 @dataclass
@@ -217,7 +232,7 @@ def _trainer_defaults() -> dict[str, Any]:
         "warmup_steps": 0.05,
         "per_device_train_batch_size": 4,
         "gradient_accumulation_steps": 1,
-        "max_length": 4096,
+        "max_length": None,
         "logging_steps": 5,
         "save_steps": 100,
         "save_total_limit": 2,
@@ -232,6 +247,7 @@ class Config:
     lora: dict[str, Any] = field(default_factory=_lora_defaults)
     trainer: dict[str, Any] = field(default_factory=_trainer_defaults)
     sharing: SharingConfig = field(default_factory=SharingConfig)
+    kl: KlConfig = field(default_factory=KlConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
     tracker: TrackerConfig = field(default_factory=TrackerConfig)
     method: str = "sft"
@@ -245,6 +261,11 @@ class Config:
         _one_of("method", self.method, "sft", "dpo")
         adds_traces = self.data.replay or self.data.augment != Augment()
         _check(self.method == "sft" or not adds_traces, "data.replay and data.augment make no pairs. Leave them out.")
+        on_replay = self.kl.data == "replay"
+        _check(
+            not on_replay or bool(self.kl.weight and self.data.replay),
+            "kl.data=replay needs kl.weight and data.replay.",
+        )
 
 
 @dataclass

@@ -30,7 +30,7 @@ class Ranks:
         self.size = size
         self._group = group
         self._failures = failures
-        self._signalled = False
+        self.signalled = False
 
     @property
     def main(self) -> bool:
@@ -80,23 +80,23 @@ class Ranks:
 
     def stop_requested(self) -> bool:
         """Whether any rank has had a signal inside `catching_signals`."""
-        return any(self.gather(self._signalled))
+        return any(self.gather(self.signalled))
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:
         """SIGTERM and Ctrl-C only set a flag, so that the run can save. A second Ctrl-C acts at once."""
 
         def handle(number: int, _frame: object) -> None:
-            if self._signalled and number == signal.SIGINT and self.size == 1:
+            if self.signalled and number == signal.SIGINT and self.size == 1:
                 raise KeyboardInterrupt
-            self._signalled = True
+            self.signalled = True
 
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, handle) for number in numbers}
         try:
             yield
         finally:
-            self._signalled = False
+            self.signalled = False
             for number, handler in before.items():
                 signal.signal(number, handler)
 

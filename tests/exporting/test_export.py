@@ -18,7 +18,7 @@ from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
 from tooltune.trace import Tool
-from tooltune.training.tokenising import tokenise
+from tooltune.training.data.tokenize import tokenise
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["adapter", "merged"])

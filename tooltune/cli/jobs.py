@@ -59,7 +59,7 @@ class Command:
                 run = toolformer(config)
             else:
                 sources = launch.current().once(lambda: resolve(config.data.path))
-                from tooltune.training.command import train
+                from tooltune.training.train import train
 
                 run = train(config, sources, self.chosen)
         return run.record.score if run else None

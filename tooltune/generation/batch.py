@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Literal
@@ -9,12 +10,15 @@ from typing import Literal
 import torch
 from transformers import Cache, PreTrainedModel
 
+from tooltune.generation.attention import decoding_attention_in, takes_decoding_attention
 from tooltune.generation.cuda import without_cudnn_attention
 from tooltune.generation.guided import Chooser, GrammarError
 from tooltune.generation.kv_cache import GrowingLayer, only_full_attention, stacked
 from tooltune.generation.prefix_cache import PrefixCache
 
 _PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}
+# A shorter prefix is copied for each row, since SDPA is faster on prompts that are mostly their own.
+_WORTH_SHARING = 128
 
 
 @dataclass(eq=False)
@@ -55,6 +59,14 @@ class Row:
             self.status = "cut_off"
 
 
+def shared_tokens(model: PreTrainedModel, rows: Sequence[Row], prefixes: PrefixCache | None) -> int:
+    """How many first tokens a batch of these rows would hold only once."""
+    if prefixes is None or len(rows) < 2 or not takes_decoding_attention(model):
+        return 0
+    shared = prefixes.shared([row.text for row in rows])
+    return shared if shared >= _WORTH_SHARING else 0
+
+
 class Batch:
     """Between calls it holds the logits of each row's next token: `advance` uses them, and `step` makes the next."""
 
@@ -71,6 +83,10 @@ class Batch:
         self._cache_name = next((name for name in ("cache", "cache_params") if name in self._takes), "past_key_values")
         self.can_join = only_full_attention(model.config)
         self._cache = Cache(layer_class_to_replicate=GrowingLayer) if self.can_join else None
+        self._uses_our_attention = takes_decoding_attention(model)
+        # The prefix of all rows is held once, beside the cache, which has only what follows it.
+        self._shared = shared_tokens(model, rows, prefixes)
+        self._shared_states = prefixes.states(rows[0].text[: self._shared]) if prefixes else None
         self._prefill([row.text for row in rows])
 
     @property
@@ -94,9 +110,10 @@ class Batch:
         layers = self._cache.layers
 
         def states_from(start: int) -> torch.Tensor:
-            return torch.stack([layer.states(place, columns[start:]) for layer in layers])
+            own = torch.stack([layer.states(place, columns[max(0, start - self._shared) :]) for layer in layers])
+            return own if self._shared_states is None else torch.cat([self._shared_states[:, :, :, start:], own], 3)
 
-        self._prefixes.keep(row.text[: len(columns)], states_from)
+        self._prefixes.keep(row.text[: self._shared + len(columns)], states_from)
 
     def step(self) -> None:
         if len(self.live) < len(self.rows):
@@ -105,7 +122,7 @@ class Batch:
         self._forward(self._tensor([row.new[-1:] for row in self.rows]), self._mask)
 
     def join(self, other: "Batch") -> None:
-        """Takes in the other batch's rows. Both must be `can_join`."""
+        """Takes in the other batch's rows. Both must be `can_join`, and made without `prefixes`."""
         assert self._cache is not None and other._cache is not None
         for ours, theirs in zip(self._cache.layers, other._cache.layers, strict=True):
             ours.add_rows(theirs)
@@ -119,7 +136,7 @@ class Batch:
     def _prefill(self, texts: list[list[int]]) -> None:
         """Runs what is not known of each text. Padding stands between that and the known part."""
         known = self._load_prefixes(texts) if self._prefixes else self._run_common_prefix(texts)
-        rests = [text[count:] for text, count in zip(texts, known, strict=True)]
+        rests = [text[self._shared + count :] for text, count in zip(texts, known, strict=True)]
         before = max(known)
         width = max(map(len, rests))
         ids = self._tensor([rest[-1:] * (width - len(rest)) + rest for rest in rests])
@@ -141,13 +158,13 @@ class Batch:
         return [shared] * len(texts)
 
     def _load_prefixes(self, texts: list[list[int]]) -> list[int]:
-        """A text's last token always runs, since its logits are needed."""
+        """Gives the tokens that each row has in the cache. A text's last token always runs, for its logits."""
         assert self._prefixes is not None and self._cache is not None
-        known = [self._prefixes.known(text[:-1]) for text in texts]
-        room = max(known) + max(len(text) - count for text, count in zip(texts, known, strict=True))
+        known = [self._prefixes.known(text[:-1]) - self._shared for text in texts]
+        room = max(known) + max(len(text) - self._shared - count for text, count in zip(texts, known, strict=True))
         layers = self._cache.layers
         for place, text in enumerate(texts):
-            states = self._prefixes.states(text[:-1])
+            states = self._prefixes.states(text[:-1], self._shared)
             if states is None:
                 continue
             if not layers:
@@ -159,12 +176,17 @@ class Batch:
 
     @torch.no_grad()
     def _forward(self, ids: torch.Tensor, mask: torch.Tensor) -> None:
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :] + self._shared
         optional = {"position_ids": positions, "logits_to_keep": 1}
         extras = {name: value for name, value in optional.items() if name in self._takes}
         if self._cache_name == "cache_params" and self._cache is not None:
             mask = mask[:, -1:]
-        with without_cudnn_attention():
+        if self._shared_states is not None:
+            extras["shared_prefix"] = self._shared_states
+        with (
+            without_cudnn_attention(),
+            decoding_attention_in(self._model) if self._uses_our_attention else nullcontext(),
+        ):
             output = self._model(
                 input_ids=ids, attention_mask=mask, use_cache=True, **extras, **{self._cache_name: self._cache}
             )

@@ -1,16 +1,10 @@
-"""Faster matrix products and attention on a CPU."""
+"""Faster matrix products on a CPU."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
-
-_ATTENTION = "tooltune_folded"
 
 
 @cache
@@ -34,11 +28,10 @@ def packs_for_decoding(dtype: torch.dtype) -> bool:
 
 def onednn_works(dtype: torch.dtype) -> bool:
     """Its operators are private to torch, and a release may drop or change them."""
-    layer = torch.nn.utils.skip_init(torch.nn.Linear, 2, 2, bias=False, dtype=dtype)
     x = torch.tensor([[1, 2], [3, 4]], dtype=dtype)
-    layer.weight.data = x
     try:
-        return all(torch.equal(found, x @ x.t()) for found in (packed(layer)(x), _by_onednn(x, x, None)))
+        products = (onednn_linear(x, packed(x), None), onednn_linear(x, x, None))
+        return torch.equal(packed(x).to_dense(), x) and all(torch.equal(found, x @ x.t()) for found in products)
     except (AttributeError, RuntimeError, TypeError):
         return False
 
@@ -48,63 +41,30 @@ def has_bf16_instructions() -> bool:
     return any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
 
 
-def _by_onednn(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`torch.nn.functional.linear`, for use where no gradient is recorded."""
     if weight.is_cpu and weight.dtype == torch.float32 and prefers_onednn(weight.dtype):
-        return _by_onednn(x, weight, bias)
+        return onednn_linear(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
-def packed(layer: torch.nn.Linear) -> Callable[[torch.Tensor], torch.Tensor]:
-    """The layer over a copy of its weights in oneDNN's layout, which is otherwise made again for each product."""
-    weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 32)
-    return partial(_by_onednn, weight=weight, bias=None if layer.bias is None else layer.bias.detach())
+def packed(weight: torch.Tensor) -> torch.Tensor:
+    """A copy of the weights in oneDNN's layout, which is otherwise made again for each product."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
 
 
 @contextmanager
 def replaced(forwards: Mapping[torch.nn.Module, Callable[..., torch.Tensor]]) -> Iterator[None]:
     """Gives these layers, and not their classes, another forward pass. One that has a hook of this kind keeps it."""
-    free = {layer: forward for layer, forward in forwards.items() if "forward" not in vars(layer)}
-    for layer, forward in free.items():
-        layer.forward = forward
+    free = [layer for layer in forwards if "forward" not in vars(layer)]
+    for layer in free:
+        layer.forward = forwards[layer]
     try:
         yield
     finally:
         for layer in free:
             del layer.forward
-
-
-def _folded(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None, **options: Any
-) -> tuple[torch.Tensor, None]:
-    """Runs the heads that share keys as one longer query. In bf16, SDPA's many small products are slow."""
-    batch, heads, length, size = query.shape
-    plain = mask is not None and mask.dtype == torch.bool and mask.shape[1] == 1
-    if options.get("position_bias") is not None or not (plain or (mask is None and length == 1)):
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    scale = options.get("scaling") or size**-0.5
-    query = query.reshape(batch, key.shape[1], -1, size)
-    if mask is None or length == 1:
-        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    else:
-        scores = (query @ key.transpose(2, 3)).mul_(scale)
-        scores.view(batch, heads, length, -1).masked_fill_(~mask, torch.finfo(scores.dtype).min)
-        output = scores.softmax(-1).to(value.dtype) @ value
-    return output.reshape(batch, heads, length, -1).transpose(1, 2).contiguous(), None
-
-
-@contextmanager
-def folded_attention(model: Any) -> Iterator[None]:
-    AttentionInterface.register(_ATTENTION, _folded)
-    AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-    config = model.config.get_text_config()
-    before = config._attn_implementation
-    config._attn_implementation = _ATTENTION if before == "sdpa" and model.is_backend_compatible() else before
-    try:
-        yield
-    finally:
-        config._attn_implementation = before

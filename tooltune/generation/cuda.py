@@ -28,7 +28,7 @@ def _has_gpu() -> bool:
 
 
 def hub_kernels() -> list[str]:
-    """The kernels that this process took from the Hub, as `REPOSITORY@COMMIT`. transformers fetches them unasked."""
+    """The kernels that this process took from the Hub, as `REPOSITORY@COMMIT`."""
     from kernels import get_loaded_kernels
 
     sources = [kernel.repo_info for kernel in get_loaded_kernels() if kernel.repo_info]

@@ -1,16 +1,19 @@
 """Decides which rows are decoded together: all known at the start, or arriving while others run."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedModel
 
-from tooltune.generation.batch import Batch, Row
+from tooltune.generation.batch import Batch, Row, shared_tokens
 from tooltune.generation.prefix_cache import PrefixCache
 
-# Places in the cache at the start of a batch: its rows times its longest row.
+# Places in the cache at the start of a batch: its rows times its longest row, without the prefix that they share.
 _BATCH_TOKENS = 32768
 _STRAGGLER_STEPS = 24
+# Rows whose first so many tokens are the same are batched apart from others, if there are enough of them.
+_FAMILY_TOKENS = 256
+_LEAST_FAMILY = 4
 
 
 def decode(
@@ -23,21 +26,35 @@ def decode(
     """In batches of about one length. Yields a row each time that it grows. Its status is set the last time."""
     while rows:
         _run_shared_prefixes(model, rows, prefixes)
-        waiting = sorted(rows, key=lambda row: row.length - _known(row, prefixes))
         stragglers: list[Row] = []
-        while waiting:
-            size = min(batch_size, len(waiting))
-            while size > 1 and not _fit(waiting[:size]):
-                size -= 1
-            _run_shared_prefixes(model, waiting[:size], prefixes)  # There may have been no room for them before.
-            batch = Batch(model, waiting[:size], prefixes)
-            waiting = waiting[size:]
-            # A few rows that run on and on wait for others like them, rather than have a batch to themselves.
-            yield from _run(batch, stops, may_leave=size // 6 if waiting else 0)
-            for row in batch.live:
-                batch.keep(row)
-            stragglers += batch.live
+        for family in _families(rows) if prefixes else [rows]:
+            waiting = sorted(family, key=lambda row: row.length - _known(row, prefixes))
+            while waiting:
+                # There may have been no room for their prefixes before.
+                _run_shared_prefixes(model, waiting[:batch_size], prefixes)
+                size = min(batch_size, len(waiting))
+                shared = shared_tokens(model, waiting[:size], prefixes)
+                while size > 1 and not _fit(waiting[:size], shared):
+                    size -= 1
+                batch = Batch(model, waiting[:size], prefixes)
+                waiting = waiting[size:]
+                # A few rows that run on and on wait for others like them, rather than have a batch to themselves.
+                yield from _run(batch, stops, may_leave=size // 6 if waiting else 0)
+                for row in batch.live:
+                    batch.keep(row)
+                stragglers += batch.live
+                del batch  # Its cache goes before the next one is made.
         rows = stragglers
+
+
+def _families(rows: Sequence[Row]) -> list[list[Row]]:
+    """Rows by the long prefix that they share, such as a tool list. All others make one more family."""
+    starts = [tuple(row.prompt[:_FAMILY_TOKENS]) for row in rows]
+    counts = Counter(start for start in starts if len(start) == _FAMILY_TOKENS)
+    families: dict[tuple[int, ...], list[Row]] = {}
+    for row, start in zip(rows, starts, strict=True):
+        families.setdefault(start if counts[start] >= _LEAST_FAMILY else (), []).append(row)
+    return list(families.values())
 
 
 def _known(row: Row, prefixes: PrefixCache | None) -> int:
@@ -52,8 +69,8 @@ def _run_shared_prefixes(model: PreTrainedModel, rows: Sequence[Row], prefixes: 
         Batch(model, [row], prefixes).keep(row)
 
 
-def _fit(rows: Sequence[Row]) -> bool:
-    return len(rows) * max(row.length for row in rows) <= _BATCH_TOKENS
+def _fit(rows: Sequence[Row], shared: int = 0) -> bool:
+    return len(rows) * (max(row.length for row in rows) - shared) <= _BATCH_TOKENS
 
 
 def _run(batch: Batch, stops: Sequence[int], may_leave: int) -> Iterator[Row]:

@@ -1,7 +1,10 @@
 """Sets a model up for decoding, and gives it back exactly as it was."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
@@ -9,24 +12,32 @@ from transformers import PreTrainedModel
 from tooltune.generation import cpu
 from tooltune.generation.kv_cache import only_full_attention
 
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear as Lora
+
 
 @contextmanager
 def for_inference(model: PreTrainedModel) -> Iterator[None]:
-    """Within it the model is fit only for decoding. Afterwards training goes on from exactly the same numbers."""
+    """Within it the model is fit only for decoding. Afterwards training goes on from exactly the same numbers.
+
+    It keeps no second copy of the weights where it can help it, so LoRA is run beside them and not merged.
+    """
     layers = _frozen_linear_layers(model)
     with ExitStack() as undo:
         undo.callback(model.train, model.training)
         model.eval()
-        if model.dtype == torch.float32:  # A 16-bit merge rounds away part of the adapter.
-            _merge_into_copies(model, layers, undo)
+        users = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+        own_weights = {layer for layer in layers if users[layer.weight] == 1}  # A tied head's are the embeddings too.
+        _speed_up_lora(model, own_weights, undo)
         if model.device.type == "cpu":
-            _tune_for_cpu(model, layers, undo)
+            # Other architectures have layers that read a linear layer's weights without calling it.
+            _lay_out_for_cpu(layers, own_weights if only_full_attention(model.config) else set(), undo)
         yield
 
 
 def _frozen_linear_layers(model: PreTrainedModel) -> list[torch.nn.Linear]:
-    layers = [layer for layer in model.modules() if type(layer) is torch.nn.Linear]
-    layers = [layer for layer in layers if layer.weight.dtype == model.dtype]
+    named = [(name, layer) for name, layer in model.named_modules() if type(layer) is torch.nn.Linear]
+    layers = [layer for name, layer in named if layer.weight.dtype == model.dtype and ".lora_" not in name]
     return [layer for layer in layers if not (model.training and layer.weight.requires_grad)]
 
 
@@ -36,26 +47,64 @@ def _swap(weight: torch.Tensor, data: torch.Tensor, undo: ExitStack) -> None:
 
 
 @torch.no_grad()
-def _merge_into_copies(model: PreTrainedModel, layers: list[torch.nn.Linear], undo: ExitStack) -> None:
+def _speed_up_lora(model: PreTrainedModel, own_weights: set[torch.nn.Linear], undo: ExitStack) -> None:
+    """Takes the layers whose weights PEFT still reads out of `own_weights`."""
     from peft.tuners.lora import Linear as Lora
 
-    frozen = set(layers)
+    forwards = {}
     for lora in model.modules():
-        if type(lora) is Lora and lora.base_layer in frozen and not lora.merged and not any(lora.lora_bias.values()):
-            _swap(lora.base_layer.weight, lora.base_layer.weight.data.clone(), undo)
+        base = getattr(lora, "base_layer", None)
+        if base not in own_weights:
+            continue
+        if type(lora) is not Lora or lora.disable_adapters or any(lora.lora_bias.values()):
+            own_weights.remove(base)
+        elif lora.merged or not lora.active_adapters:
+            continue
+        elif not lora.lora_variant:
+            forwards[lora] = _low_rank_forward(lora)
+        elif model.dtype == torch.float32:  # DoRA is slow unless merged. A 16-bit merge rounds away part of it.
+            _swap(base.weight, base.weight.data.clone(), undo)
             undo.callback(lora.merged_adapters.clear)
             lora.merge()
+        else:
+            own_weights.remove(base)
+    undo.enter_context(cpu.replaced(forwards))
 
 
-def _tune_for_cpu(model: PreTrainedModel, layers: list[torch.nn.Linear], undo: ExitStack) -> None:
-    if cpu.packs_for_decoding(model.dtype):
-        undo.enter_context(cpu.replaced({layer: cpu.packed(layer) for layer in layers}))
-    elif model.dtype == torch.float32:
-        for layer in layers:  # Small batches multiply faster in this layout.
-            _swap(layer.weight, layer.weight.data.t().contiguous().t(), undo)
-    if model.dtype == torch.bfloat16:
-        for name, weight in model.named_parameters():
-            if ".lora_" in name:
-                _swap(weight, weight.data.bfloat16(), undo)  # As in training, under autocast.
-        if only_full_attention(model.config):
-            undo.enter_context(cpu.folded_attention(model))
+def _low_rank_forward(lora: "Lora") -> partial[torch.Tensor]:
+    (name,) = lora.active_adapters
+    down, up = lora.lora_A[name].weight, lora.lora_B[name].weight * lora.scaling[name]
+    # Rounded to the base layer's precision, as in training.
+    return partial(_with_low_rank, lora.base_layer, *(each.t().to(lora.base_layer.weight.dtype) for each in (down, up)))
+
+
+def _with_low_rank(base: torch.nn.Linear, down: torch.Tensor, up: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    output = base.forward(x)
+    low = x.reshape(-1, len(down)).to(down.dtype) @ down
+    return torch.addmm(output.flatten(0, -2), low, up).view(output.shape)
+
+
+def _lay_out_for_cpu(layers: list[torch.nn.Linear], only_called: set[torch.nn.Linear], undo: ExitStack) -> None:
+    """Small batches multiply faster in another layout. The layers in `only_called` give up their usual one."""
+    forwards: dict[torch.nn.Module, partial[torch.Tensor]] = {}
+    for layer in layers:
+        weight = layer.weight
+        if "forward" in vars(layer) or not weight.is_contiguous():
+            continue
+        if cpu.packs_for_decoding(weight.dtype):
+            packed = cpu.packed(weight)
+            bias = None if layer.bias is None else layer.bias.detach()
+            forwards[layer] = partial(cpu.onednn_linear, weight=packed, bias=bias)
+            if layer in only_called:
+                undo.callback(_restore, weight, [packed])
+                weight.data = weight.new_full((), torch.nan).expand_as(weight)
+        elif weight.dtype == torch.float32:
+            undo.callback(_restore, weight, [])
+            weight.data = weight.data.t().contiguous().t()
+    undo.enter_context(cpu.replaced(forwards))
+    forwards.clear()
+
+
+def _restore(weight: torch.Tensor, packed: list[torch.Tensor]) -> None:
+    """The packed copy comes in a list, so that each is freed as its weight comes back."""
+    weight.data = packed.pop().to_dense() if packed else weight.data.contiguous()

@@ -113,6 +113,8 @@ def load_base(
     if device.type == "cpu" and dtype == torch.bfloat16 and not has_bf16_instructions():
         log.warning("This CPU has no bf16 instructions, so bfloat16 is about six times slower. Pass model.dtype=auto.")
     options: dict[str, object] = {"dtype": dtype, "device_map": {"": device}}
+    # Left to itself, transformers downloads kernels on a GPU and runs them, and fails to load if it cannot.
+    options["use_kernels"] = config.hub_kernels
     if to_shard and not config.bits:  # bitsandbytes quantises on the device.
         # Hub kernels are chosen for the device that a model is loaded on.
         options |= {"device_map": {"": "cpu"}, "use_kernels": False}
@@ -139,7 +141,8 @@ def _quantisation(
     if released_as in _WITHOUT_BACKWARD:
         if config.bits:
             raise UsageError(f"{config.name} is already quantised, as {released_as}. Leave model.bits out.")
-        return _WITHOUT_BACKWARD[released_as](dequantize=True) if for_adapter else None
+        runs_as_released = config.hub_kernels and not for_adapter  # Its kernels are the Hub's.
+        return None if runs_as_released else _WITHOUT_BACKWARD[released_as](dequantize=True)
     if not config.bits:
         return None
     require_extra("qlora", "bitsandbytes")

@@ -41,11 +41,16 @@ class PrefixCache:
         """How many of the first tokens are kept."""
         return _BLOCK * len(self._kept_keys(tokens))
 
-    def states(self, tokens: Sequence[int]) -> torch.Tensor | None:
-        """Those of the `known` tokens, or None if there are none."""
+    def states(self, tokens: Sequence[int], start: int = 0) -> torch.Tensor | None:
+        """Those of the `known` tokens from `start` on, or None if there are none. `start` is a result of `known`."""
         keys = self._kept_keys(tokens)
         self._mark_used(keys)
+        keys = keys[start // _BLOCK :]
         return torch.cat([self._blocks[key] for key in keys], dim=3) if keys else None
+
+    def shared(self, texts: Sequence[list[int]]) -> int:
+        """How many first tokens are kept and common to all texts. A text's last token always runs, for its logits."""
+        return self.known(commonprefix([text[:-1] for text in texts]))
 
     def keep(self, tokens: Sequence[int], states_from: Callable[[int], torch.Tensor]) -> None:
         """`states_from(start)` gives the states of `tokens[start:]`."""

@@ -27,14 +27,15 @@ def fetch(loader: Any, config: ModelConfig, **options: Any) -> Any:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Hub, network and file errors share no type.
-        if "trust_remote_code" in str(error):
+        # A kernel that cannot be downloaded speaks of trust_remote_code too, and that would be no mend.
+        if isinstance(error, ValueError) and "contains custom code" in str(error):
             raise UsageError(
                 f"{name} runs code of its own. If you trust it, pass model.trust_remote_code=true."
             ) from error
-        raise UsageError(
-            f"The model {name} cannot be loaded ({first_line(error)}). "
-            "Check model.name; a gated model needs `hf auth login`."
-        ) from error
+        mend = "Check model.name; a gated model needs `hf auth login`."
+        if options.get("use_kernels"):
+            mend = "model.hub_kernels=true needs the Hub. Check the connection, or leave it out."
+        raise UsageError(f"The model {name} cannot be loaded ({first_line(error)}). {mend}") from error
 
 
 def load_config(config: ModelConfig) -> PreTrainedConfig:

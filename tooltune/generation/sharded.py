@@ -21,10 +21,19 @@ class ShardedSource(LocalSource):
 
     collective = True
 
+    def __init__(
+        self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device, mixed_precision: str
+    ) -> None:
+        """`mixed_precision` is the trainer's, since the first `Accelerator` of a process fixes it for all."""
+        super().__init__(model, batch_size, device)
+        self._mixed_precision = mixed_precision
+
     def loaded(self) -> LoadedModel:
         if isinstance(self._model, ModelSpec):
             self._model = models.load(self._model, self._device, to_shard=True)
-            self._model.model = fsdp2_prepare_model(Accelerator(), self._model.model)
+            self._model.model = fsdp2_prepare_model(
+                Accelerator(mixed_precision=self._mixed_precision), self._model.model
+            )
         return self._model
 
     @contextmanager

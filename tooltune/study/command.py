@@ -21,9 +21,9 @@ from tooltune.reporting import html, tables
 from tooltune.runs import Run, fresh_folder, is_run, read_versioned, refuse_used
 from tooltune.study import plan, verdicts
 from tooltune.trace import Json
-from tooltune.training import options
-from tooltune.training.command import train
+from tooltune.training.args import lora_config, trainer_args
 from tooltune.training.job import release_memory
+from tooltune.training.train import train
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def _check_arms(arms: list[plan.Arm]) -> None:
     for arm in arms:
         if arm.trained:
             resolve(arm.config.data.path)
-            options.trainer_config(arm.config)
-            options.lora_config(arm.config.lora, arm.config.model)
+            trainer_args(arm.config)
+            lora_config(arm.config.lora, arm.config.model)
         for scoring in arm.scorings.values():
             suite = Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools)
             if len(suite.benchmarks(scoring.eval.split)) > 1:

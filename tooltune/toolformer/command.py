@@ -29,8 +29,8 @@ from tooltune.toolformer.tools import TextTool, load_tools
 from tooltune.toolformer.wire import Wire
 from tooltune.trace import Json
 from tooltune.training import resume
-from tooltune.training.data import describe_inputs
-from tooltune.training.examples import Encoded, Tokens
+from tooltune.training.data.datum import Datum, Example
+from tooltune.training.data.encode import describe_inputs
 from tooltune.training.fit import fit
 from tooltune.training.job import Job, Setup, check_setup, release_memory, running
 
@@ -115,7 +115,7 @@ def _dataset(
     wire: Wire,
     ledger: Ledger,
     options: ToolformerConfig,
-) -> list[Encoded]:
+) -> list[Example]:
     """Stage 4. Every token has a label, and a text with no kept call is left out."""
     dataset = []
     for text, annotation in zip(found, annotations, strict=True):
@@ -128,8 +128,8 @@ def _dataset(
             ledger.repaired["cut_to_max_text_tokens"] += 1
         else:
             whole += wire.end
-        tokens = Tokens(np.array(whole, np.int32), labelled=np.arange(len(whole)) > 0)
-        dataset.append(Encoded([tokens], row_tokens=len(whole)))
+        tokens = Datum(np.array(whole, np.int32), labelled=np.arange(len(whole)) > 0)
+        dataset.append(Example([tokens], row_tokens=len(whole)))
     ledger.kept = len(dataset)
     ledger.traces = len(dataset)
     ledger.steps = len(dataset)

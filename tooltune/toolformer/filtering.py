@@ -1,18 +1,17 @@
 """Stage 3: whether a call's result helps to predict the text after it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
 from transformers import PreTrainedModel
 
 from tooltune.config import SharingConfig
+from tooltune.ranks import Ranks
 from tooltune.toolformer.wire import Candidate, Wire
-from tooltune.training import check
-from tooltune.training.budget import first_packer
-from tooltune.training.examples import Tokens
-from tooltune.training.forward import PassLoss
+from tooltune.training.data.datum import Datum
+from tooltune.training.prefix_tree.plan import BUSY_TOKENS, checked_forward, packer_for
+from tooltune.training.prefix_tree.self_check import rope_switch
 
 # max(0, 1 - 0.2 t), normalised. Later tokens weigh nothing, so they are never run.
 WEIGHTS = np.array([1.0, 0.8, 0.6, 0.4, 0.2]) / 3
@@ -22,11 +21,11 @@ class Filter:
     def __init__(self, model: PreTrainedModel, wire: Wire) -> None:
         self._wire = wire
         ids = np.array(wire.start + wire.encode("A short text of a few words checks that sharing is exact."))
-        sample = Tokens(ids, np.ones(len(ids), bool))
-        attention = check.choose_attention(model, SharingConfig(), sample, longest=1024, device=model.device)
-        self._loss = PassLoss(model, model.device, attention, check.head_can_be_chunked(model, sample))
-        packer = first_packer(attention is not None, model.device, check.rope_switch(model.config))
-        self._packer = replace(packer, budget=2 * packer.budget)  # No activations are kept here.
+        sample = Datum(ids, np.ones(len(ids), bool))
+        self._forward = checked_forward(model, SharingConfig(), sample, 1024, model.device, Ranks())
+        budget = 2 * BUSY_TOKENS[model.device.type]  # No activations are kept here.
+        shares = self._forward.attention is not None
+        self._packer = packer_for(shares, model.device, budget, rope_switch=rope_switch(model.config))
 
     @torch.no_grad()
     def losses(self, ids: list[int], asked: Sequence[tuple[str, int]]) -> list[float]:
@@ -35,15 +34,15 @@ class Filter:
         for before, position in dict.fromkeys(asked):
             lead = self._wire.start + self._wire.encode(before.lstrip())
             whole = np.array(lead + ids[: position + len(WEIGHTS)])
-            sequences[before, position] = Tokens(whole, np.arange(len(whole)) >= len(lead) + position)
-        found: dict[Tokens, float] = {}
-        with self._loss.active():
-            (passes,) = self._packer.split(list(sequences.values()), ranks=1)
-            for members in passes:
-                each = self._loss(members).split([len(tokens.labels) for tokens in members])
+            sequences[before, position] = Datum(whole, np.arange(len(whole)) >= len(lead) + position)
+        found: dict[Datum, float] = {}
+        (batches,) = self._packer.split(list(sequences.values()), ranks=1)
+        with self._forward.active():
+            for prediction in self._forward.walk(batches):
+                losses = prediction.by_row(-prediction.log_probs[:, 0].cpu())
                 found |= {
-                    tokens: float(loss.cpu().numpy() @ WEIGHTS[: len(loss)])
-                    for tokens, loss in zip(members, each, strict=True)
+                    row: float(loss.numpy() @ WEIGHTS[: len(loss)])
+                    for row, loss in zip(prediction.rows, losses, strict=True)
                 }
         return [found[sequences[pair]] for pair in asked]
 

@@ -2,22 +2,29 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
 
 from tooltune.generation.models import LoadedModel
 from tooltune.trace import Json
-from tooltune.training import options
-from tooltune.training.examples import Encoded
-from tooltune.training.hook import EpochHook
+from tooltune.training.callbacks import EvalCallback
+from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.job import Job
 from tooltune.training.lora import lora_model
-from tooltune.training.preference import PairTrainer
 from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer, checkpoints
 
 log = logging.getLogger(__name__)
 
 
-def fit(job: Job, dataset: Sequence[Encoded], scorer: RunScorer | None, card_facts: Json | None = None) -> None:
+def fit(
+    job: Job,
+    dataset: Sequence[Example],
+    scorer: RunScorer | None,
+    card_facts: Json | None = None,
+    replayed: Sequence[Example] = (),
+) -> None:
     """Goes on from the run's newest checkpoint, if it has one. Leaves the best epoch in `adapter/`.
 
     `card_facts` are added to the adapter's tooltune.json.
@@ -28,11 +35,15 @@ def fit(job: Job, dataset: Sequence[Encoded], scorer: RunScorer | None, card_fac
     newest = saved[-1] if saved else None
     model = job.ranks.each(lambda: lora_model(setup, newest))
     setup.args.output_dir = str(folder)
-    checkpointing = options.checkpointing_choice(setup.trainer)
-    kind = PairTrainer if setup.method == "dpo" else TreeTrainer
-    trainer = kind(model, setup.args, setup.tokenizer, dataset, setup.sharing, job.ranks, checkpointing)
+    if setup.kl.data == "replay":
+        replayed = [_without_cross_entropy(example) for example in replayed]
+    dataset = [*dataset, *replayed]
+    kl_datums = datums_of(replayed if setup.kl.data == "replay" else dataset) if setup.kl.weight else []
+    trainer = TreeTrainer(
+        model, setup.trainer_args, setup.tokenizer, dataset, setup.sharing, job.ranks, kl_datums, setup.kl.top_k
+    )
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
-    trainer.add_callback(EpochHook(job, trainer, loaded, scorer, card_facts or {}))
+    trainer.add_callback(EvalCallback(job, trainer, loaded, scorer, card_facts or {}))
     try:
         trainer.train(resume_from_checkpoint=str(newest) if newest else None)
     finally:
@@ -43,3 +54,8 @@ def fit(job: Job, dataset: Sequence[Encoded], scorer: RunScorer | None, card_fac
             "%(computed_tokens_per_second).0f computed tokens a second.",
             speed,
         )
+
+
+def _without_cross_entropy(example: Example) -> Example:
+    datums = [replace(datum, weights=np.zeros(len(datum.labels), np.float32)) for datum in example.datums]
+    return replace(example, datums=datums)

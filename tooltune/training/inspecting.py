@@ -50,8 +50,9 @@ def _tokenised(traces: list[Trace], job: Inspection) -> tuple[Json, list[tuple[s
     # These take seconds to import, and a mistake in the data should be reported first.
     from tooltune.generation.adapters import ModelSpec
     from tooltune.generation.tokenizers import load_format
-    from tooltune.training import examples, preview
-    from tooltune.training.tokenising import tokenise
+    from tooltune.training.data import preview
+    from tooltune.training.data.datum import join_steps
+    from tooltune.training.data.tokenize import tokenise
 
     try:
         tokenizer, fmt = load_format(ModelSpec(ModelConfig(job.model) if job.model else ModelConfig(), job.target))
@@ -61,7 +62,7 @@ def _tokenised(traces: list[Trace], job: Inspection) -> tuple[Json, list[tuple[s
         log.warning("Tokens are not counted. %s", error)
         return {}, []
     steps = tokenise(traces, fmt, tokenizer)
-    dataset = [examples.join_steps([step for step in each.values() if step.prompt]) for each in steps]
-    pairs = [(trace.id, tokens) for trace, encoded in zip(traces, dataset, strict=True) for tokens in encoded.sequences]
+    dataset = [join_steps([step for step in each.values() if step.prompt]) for each in steps]
+    pairs = [(trace.id, tokens) for trace, encoded in zip(traces, dataset, strict=True) for tokens in encoded.datums]
     shown = [(name, preview.labelled_text(tokens, tokenizer)) for name, tokens in pairs[: max(0, job.show)]]
     return preview.token_figures(dataset) if pairs else {}, shown

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerBase
-from trl import DPOConfig, SFTConfig
+from trl import SFTConfig
 
-from tooltune.config import Config, ModelConfig, SharingConfig, TargetConfig
+from tooltune.config import Config, KlConfig, ModelConfig, SharingConfig, TargetConfig
 from tooltune.errors import RunError, Stopped, UsageError, is_disk_full
 from tooltune.formats.base import Format
 from tooltune.generation import adapters
@@ -24,7 +24,8 @@ from tooltune.reporting import html
 from tooltune.reporting.tracker import Tracker, tracking
 from tooltune.runs import Claim, Run
 from tooltune.trace import Json
-from tooltune.training import options, resume
+from tooltune.training import resume
+from tooltune.training.args import TrainerArgs, device_for, lora_config, trainer_args
 from tooltune.training.start import find_start, lineage
 
 
@@ -39,9 +40,14 @@ class Setup:
     lora: dict[str, Any]
     trainer: Mapping[str, Any]
     sharing: SharingConfig
-    args: SFTConfig | DPOConfig
+    kl: KlConfig
+    trainer_args: TrainerArgs
     tokenizer: PreTrainedTokenizerBase
     fmt: Format
+
+    @property
+    def args(self) -> SFTConfig:
+        return self.trainer_args.trl
 
     @property
     def model(self) -> ModelConfig:
@@ -53,7 +59,7 @@ class Setup:
 
     @property
     def device(self) -> torch.device:
-        return options.device_for(self.trainer)
+        return device_for(self.trainer)
 
     @property
     def starting_model(self) -> StartingModel:
@@ -86,12 +92,14 @@ def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
     edition = ranks.once(lambda: adapters.edition_in(config.resume))
     start = ranks.each(lambda: find_start(config, edition))
-    args = ranks.each(lambda: options.trainer_config(config))
-    options.lora_config(config.lora, start.model)
+    args = ranks.each(lambda: trainer_args(config))
+    lora_config(config.lora, start.model)
     tokenizer, fmt = ranks.each(lambda: load_format(start))
     source = config.model.adapter
     earlier = ranks.once(lambda: lineage(source, start)) if source else []
-    return Setup(start, earlier, config.method, config.lora, config.trainer, config.sharing, args, tokenizer, fmt)
+    return Setup(
+        start, earlier, config.method, config.lora, config.trainer, config.sharing, config.kl, args, tokenizer, fmt
+    )
 
 
 @contextmanager

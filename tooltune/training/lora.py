@@ -17,8 +17,9 @@ from tooltune.formats.base import Format
 from tooltune.generation import models
 from tooltune.generation.cuda import shards_weights
 from tooltune.generation.pretrained import load_config, model_class, pinned
-from tooltune.training import memory, options
+from tooltune.training.args import lora_config
 from tooltune.training.job import Setup
+from tooltune.training.prefix_tree import memory
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def lora_model(setup: Setup, checkpoint: Path | None) -> PeftModel:
         model = models.with_adapter(model, setup.start.adapter, trainable=True)
         model.active_peft_config.base_model_name_or_path = base.name
         return model
-    lora = options.lora_config(setup.lora, base)
+    lora = lora_config(setup.lora, base)
     lora.trainable_token_indices = lora.trainable_token_indices or _token_rows(model, setup.tokenizer, setup.fmt)
     if checkpoint:  # It fits only the modules that its run began with.
         lora.exclude_modules = read_json(checkpoint / "adapter_config.json").get("exclude_modules")
@@ -49,7 +50,7 @@ def check_fit(setup: Setup) -> None:
     """Builds the model without weights, to see that LoRA finds its modules and that the weights fit in memory."""
     models.import_bitsandbytes_offline()
     config = load_config(setup.model)
-    lora = replace(options.lora_config(setup.lora, setup.model), init_lora_weights=True)
+    lora = replace(lora_config(setup.lora, setup.model), init_lora_weights=True)
     with torch.device("meta"):
         model = model_class(config).from_config(config, trust_remote_code=setup.model.trust_remote_code)
         _with_lora(model, lora, setup.model)

@@ -25,6 +25,7 @@ _FREE = {
     "dry_run",
     "sharing.token_budget",
     "sharing.attention",
+    "model.hub_kernels",
     "eval.batch_size",
     "eval.bfcl_dir",
     "eval.tool_timeout",

@@ -1,25 +1,49 @@
 """Scores a training run: on dev items after each epoch, and on the final split at the end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from tooltune.envs.items import Benchmark
 from tooltune.envs.task_sets import TaskSet
-from tooltune.errors import UsageError, first_line
+from tooltune.errors import Stopped, UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.suite import Suite
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.cuda import shards_weights
 from tooltune.generation.local import LocalSource
 from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import PolicySource
+from tooltune.generation.request import Policy, PolicySource
 from tooltune.generation.sharded import ShardedSource
+from tooltune.ranks import Ranks
 from tooltune.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables
 from tooltune.training.job import Job, release_memory
 
 
+class _Stoppable:
+    """A local model that looks for a signal before each forward pass, since one batch of replies can take minutes."""
+
+    def __init__(self, source: LocalSource, ranks: Ranks) -> None:
+        self._source = source
+        self._ranks = ranks
+        self.collective = source.collective
+
+    @contextmanager
+    def open(self) -> Iterator[Policy]:
+        with self._source.open() as policy, self._source.loaded().model.register_forward_pre_hook(self._check):
+            yield policy
+
+    def _check(self, *_: object) -> None:
+        if self._ranks.stop_requested() if self.collective else self._ranks.signalled:
+            raise Stopped("Stopped while scoring.")
+
+
 def policy_source(job: Job, model: LoadedModel | ModelSpec, batch_size: int) -> PolicySource:
     """The model in training or one on disk, in shards if the job shards its weights."""
-    kind = ShardedSource if shards_weights() and job.ranks.size > 1 else LocalSource
-    return kind(model, batch_size, job.setup.device)
+    setup = job.setup
+    if shards_weights() and job.ranks.size > 1:
+        return _Stoppable(ShardedSource(model, batch_size, setup.device, setup.args.mixed_precision), job.ranks)
+    return _Stoppable(LocalSource(model, batch_size, setup.device), job.ranks)
 
 
 class RunScorer:

@@ -1,31 +1,32 @@
-"""TRL's trainers, fed the passes of one update at a time."""
+"""TRL's trainer, fed one whole update at a time, which it walks as a prefix tree."""
 
 import shutil
 import time
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import PeftModel
 from torch.distributed.fsdp import FSDPModule
-from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback, Trainer, TrainingArguments
-from trl import SFTConfig, SFTTrainer
+from transformers import PreTrainedTokenizerBase, PrinterCallback, ProgressCallback
+from trl import SFTTrainer
+from trl.trainer.utils import disable_dropout_in_model
 
-from tooltune.config import SharingConfig
+from tooltune.config import KlConfig, SharingConfig
 from tooltune.errors import RunError
 from tooltune.files import replace_folder
 from tooltune.generation.cuda import hub_kernels
 from tooltune.ranks import Ranks
 from tooltune.trace import Json
-from tooltune.training import kernels
-from tooltune.training.batches import UpdatePasses, Updates
-from tooltune.training.examples import Encoded, Tokens
-from tooltune.training.passes import Pass
-from tooltune.training.plan import make_plan
+from tooltune.training.args import TrainerArgs
+from tooltune.training.data.batching import Update, Updates
+from tooltune.training.data.datum import Datum, Example, datums_of, longest
+from tooltune.training.fused_lora import fused_lora, plain_lora_layers
+from tooltune.training.losses.reference import Reference
+from tooltune.training.prefix_tree.plan import checked_forward, make_plan
 
 
 def checkpoints(folder: Path) -> list[Path]:
@@ -35,47 +36,53 @@ def checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.partition("-")[2]))
 
 
-class TreeTraining(Trainer):
-    """What SFT and DPO have in common. It stands before one of TRL's trainers, in a subclass that gives the loss."""
+class TreeTrainer(SFTTrainer):
+    """Trains with any `Loss`. TRL keeps the optimizer, the schedule, mixed precision, sharding and checkpoints."""
 
     def __init__(
         self,
         model: PeftModel,
-        args: TrainingArguments,
+        args: TrainerArgs,
         tokenizer: PreTrainedTokenizerBase,
-        dataset: Sequence[Encoded],
+        dataset: Sequence[Example],
         sharing: SharingConfig,
         ranks: Ranks,
-        checkpointing: bool | None = None,
+        kl_datums: Sequence[Datum] = (),
+        top_k: int = KlConfig.top_k,
     ) -> None:
-        """`checkpointing` is the user's choice, or None to have it chosen."""
+        """`kl_datums` are those of the data set for which the KL term needs the starting model's `top_k` tokens."""
         self.ranks = ranks
         self.spent: Counter[str] = Counter()
         self.seconds = 0.0
-        self.plan = make_plan(model, args, dataset, sharing, ranks, checkpointing)
-        self.updates = self.plan.updates
-        args.activation_checkpointing = self.plan.budget.checkpointing
-        args.ddp_find_unused_parameters = args.ddp_find_unused_parameters or self.plan.has_unused_weights
-        places = Dataset.from_dict({"trace": range(len(dataset))})
-        self._set_up(model, args, places, tokenizer)
+        self._loss = args.loss
+        self._kl_datums = kl_datums
+        self._top_k = top_k
+        self._lacks_reference = bool(kl_datums) or any(
+            datum.rejected and datum.reference_log_prob is None for datum in datums_of(dataset)
+        )
+        if not args.dropout:
+            disable_dropout_in_model(model)
+        trl = args.trl
+        most_tokens = longest(dataset)
+        forward = checked_forward(model, sharing, dataset[0].datums[0], most_tokens, trl.device, ranks)
+        self.plan = make_plan(forward, sharing, most_tokens, ranks, args.checkpointing)
+        trl.activation_checkpointing = self.plan.checkpointing
+
+        trained = {weight: weight.data for weight in model.parameters() if weight.requires_grad}
+        places = Dataset.from_dict({"trace": range(len(dataset))})  # It stands in for `updates`.
+        super().__init__(model, trl, data_collator=list, train_dataset=places, processing_class=tokenizer)
+        for weight, data in trained.items():  # In QLoRA, TRL casts them to bf16, where small updates are lost.
+            weight.data = data.to(weight.device)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
-        products = torch.bfloat16 if args.bf16 else torch.float32
-        can_fuse = model.dtype == products and not args.fp16 and not self.is_fsdp_enabled
-        self._fused = kernels.plain_lora_layers(model) if can_fuse else []
 
-    @abstractmethod
-    def _set_up(
-        self, model: PeftModel, args: TrainingArguments, places: Dataset, tokenizer: PreTrainedTokenizerBase
-    ) -> None:
-        """Initialises TRL's trainer. `places` stands in for the data, which comes from `updates`."""
-
-    @abstractmethod
-    def _pass_loss(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
-        """This pass's part of the update's loss."""
-
-    def _before_update(self, model: torch.nn.Module) -> None:
-        """Is called with the model ready to run, inside DDP or FSDP."""
+        traces = trl.per_device_train_batch_size * ranks.size
+        self.updates = Updates(
+            list(dataset), traces, trl.seed, self.plan.packer, ranks.size, sharing.group, lockstep=self.is_fsdp_enabled
+        )
+        products = torch.bfloat16 if trl.bf16 else torch.float32
+        can_fuse = model.dtype == products and not trl.fp16 and not self.is_fsdp_enabled
+        self._fused = plain_lora_layers(model) if can_fuse else []
 
     def get_train_dataloader(self) -> Updates:
         return self.updates
@@ -84,30 +91,48 @@ class TreeTraining(Trainer):
         return dataloader.skipping(num_batches)
 
     def get_batch_samples(
-        self, epoch_iterator: Iterator[dict[str, UpdatePasses]], num_batches: int, device: torch.device
-    ) -> tuple[list[dict[str, UpdatePasses]], None]:
+        self, epoch_iterator: Iterator[dict[str, Update]], num_batches: int, device: torch.device
+    ) -> tuple[list[dict[str, Update]], None]:
+        if self._lacks_reference:  # Only now is the model in its precision and its shards.
+            self._attach_reference()
         return [next(epoch_iterator)], None
 
+    def _attach_reference(self) -> None:
+        started = time.perf_counter()
+        folder = Path(self.args.output_dir)
+        reference = Reference(self.plan.forward, self.updates, self.ranks, folder, not self.state.global_step)
+        with self._running():
+            self.updates.dataset[:] = reference.attached(self.updates.dataset, self._kl_datums, self._top_k)
+        self._lacks_reference = False
+        self.spent.update(reference_tokens=reference.tokens)
+        self.seconds += time.perf_counter() - started
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        if isinstance(head := self.plan.forward.model.get_output_embeddings(), FSDPModule):
+            head.set_reshard_after_forward(False, recurse=False)  # Later chunks of labels need its weights.
+        with self.plan.forward.active(), fused_lora(self._fused):
+            yield
+
     def training_step(
-        self, model: torch.nn.Module, inputs: dict[str, UpdatePasses], num_items_in_batch: None = None
+        self, model: torch.nn.Module, inputs: dict[str, Update], num_items_in_batch: None = None
     ) -> torch.Tensor:
         started = time.perf_counter()
         update = inputs["update"]
         model.train()
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
-        if isinstance(head := self.plan.loss.model.get_output_embeddings(), FSDPModule):
-            head.set_reshard_after_forward(False, recurse=False)  # Later chunks of labels need its weights.
-        passes = self._own_passes(update)
+        # Dropout then depends only on the step, so a resumed run repeats it.
+        torch.manual_seed(hash((self.args.seed, self.state.global_step, self.ranks.rank)) % 2**32)
         total = torch.zeros((), device=self.args.device)
-        with self.plan.loss.active(), kernels.fused_lora(self._fused):
-            self._before_update(model)
-            # Dropout then depends only on the step, so a resumed run repeats it.
-            torch.manual_seed(hash((self.args.seed, self.state.global_step, self.ranks.rank)) % 2**32)
-            for number, one in enumerate(passes, 1):
-                synced = number == len(passes) or self.is_fsdp_enabled
-                with nullcontext() if synced else self.accelerator.no_sync(model):
-                    total += self._run_pass(model, one, update)
+        batches = update.by_rank[self.ranks.rank]
+        with self._running():
+            for prediction in self.plan.forward.walk(batches, offload=self.maybe_activation_offload_context):
+                loss = self._loss(prediction, update.datums) * self.ranks.size  # Ranks average their gradients.
+                self.accelerator.backward(loss)
+                total += loss.detach()
+        if self.ranks.size > 1 and not self.is_fsdp_enabled:
+            self._average_gradients()
         if not all(self.ranks.gather(bool(total.isfinite()))):
             raise RunError(
                 f"The loss is not finite at step {self.state.global_step + 1}, so training stopped. "
@@ -117,31 +142,23 @@ class TreeTraining(Trainer):
         self.seconds += time.perf_counter() - started
         return total
 
-    def _own_passes(self, update: UpdatePasses) -> list[Pass]:
-        """This rank's passes. One with too few still joins each collective, with empty ones."""
-        passes = update.by_rank[self.ranks.rank]
-        collectives = max(map(len, update.by_rank)) if self.is_fsdp_enabled else 1
-        return passes + [[] for _ in range(collectives - len(passes))]
-
-    def _filler_loss(self, model: torch.nn.Module) -> torch.Tensor:
-        sample = self.updates.dataset[0].sequences[0]
-        filler = Tokens(sample.ids[-2:], sample.labelled[-2:] | True)
-        return self.plan.loss([filler], model).sum() * 0.0
-
-    def _run_pass(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
-        with self.maybe_activation_offload_context:
-            with self.compute_loss_context_manager():
-                loss = self._pass_loss(model, one, update) if one else self._filler_loss(model)
-            loss = loss * self.ranks.size  # Ranks average their gradients.
-            self.accelerator.backward(loss)
-        return loss.detach()
+    def _average_gradients(self) -> None:
+        """DDP's own hooks pair each backward pass with the last forward pass, which a prefix's is not."""
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        gradients = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        used = torch.tensor([weight.grad is not None for weight in weights], device=self.args.device)
+        flat = torch.cat([*(gradient.flatten().float() for gradient in gradients), used])
+        torch.distributed.all_reduce(flat)
+        *parts, users = (flat / self.ranks.size).split([*(weight.numel() for weight in weights), len(weights)])
+        for weight, part, is_used in zip(weights, parts, users.tolist(), strict=True):
+            weight.grad = part.view_as(weight).to(weight.dtype) if is_used else None
 
     def facts(self) -> Json:
         """How the run was computed, for its record."""
         return {
-            "attention": self.plan.loss.attention or "padded",
-            "token_budget": self.plan.budget.packer.budget,
-            "checkpointing": self.plan.budget.checkpointing,
+            "attention": self.plan.forward.attention or "padded",
+            "token_budget": self.plan.packer.budget,
+            "checkpointing": self.plan.checkpointing,
             "hub_kernels": hub_kernels(),
         }
 
@@ -169,7 +186,7 @@ class TreeTraining(Trainer):
     def _save(self, output_dir: str, state_dict: dict[str, torch.Tensor] | None = None) -> None:
         # The base model's embeddings never change; trained token rows are saved with the adapter.
         if self.ranks.main:
-            self.plan.loss.model.save_pretrained(output_dir, state_dict=state_dict, save_embedding_layers=False)
+            self.plan.forward.model.save_pretrained(output_dir, state_dict=state_dict, save_embedding_layers=False)
 
     def _save_checkpoint(self, model: torch.nn.Module, trial: None) -> None:
         """Written out of sight and then renamed, so that a checkpoint is whole or absent."""
@@ -191,11 +208,3 @@ class TreeTraining(Trainer):
 
     def save_checkpoint(self) -> None:
         self._save_checkpoint(self.model_wrapped, None)
-
-
-class TreeTrainer(TreeTraining, SFTTrainer):
-    def _set_up(self, model: PeftModel, args: SFTConfig, places: Dataset, tokenizer: PreTrainedTokenizerBase) -> None:
-        SFTTrainer.__init__(self, model, args, data_collator=list, train_dataset=places, processing_class=tokenizer)
-
-    def _pass_loss(self, model: torch.nn.Module, one: Pass, update: UpdatePasses) -> torch.Tensor:
-        return self.plan.loss(one, model).sum() / update.labels

@@ -1,1 +1,0 @@
-"""Attention over a prefix tree. `interface` hands each layer to one of three kernels."""

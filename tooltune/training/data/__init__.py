@@ -1,0 +1,1 @@
+"""From traces to the tokens that are trained on, and their order."""

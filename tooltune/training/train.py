@@ -1,0 +1,204 @@
+"""`tooltune train`: read, train, score each epoch, save."""
+
+import hashlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import IO
+
+from tooltune import ranks as launch
+from tooltune.config import Config
+from tooltune.data_prep.sources import Source, resolve
+from tooltune.errors import UsageError
+from tooltune.evaluation.engine import Evaluator
+from tooltune.evaluation.suite import VALIDATION, Suite
+from tooltune.files import atomic_file, write_json, write_jsonl
+from tooltune.formats.frames import has_own_form, suggest_native
+from tooltune.generation.cuda import shards_weights
+from tooltune.generation.models import context_length
+from tooltune.generation.pretrained import load_config
+from tooltune.records import InputRecord, RunRecord
+from tooltune.reporting import data_tables, retention
+from tooltune.runs import Claim, Run
+from tooltune.trace import Trace
+from tooltune.training import kept_rows, resume
+from tooltune.training.data import preview
+from tooltune.training.data.datum import Example, datums_of
+from tooltune.training.data.encode import (
+    Encoding,
+    Prepared,
+    TooLong,
+    describe_inputs,
+    encode_sources,
+    encode_traces,
+    query_key,
+)
+from tooltune.training.dry_run import show_dry_run
+from tooltune.training.fit import fit
+from tooltune.training.job import Job, Setup, check_setup, release_memory, running
+from tooltune.training.replay import examples_wanted
+from tooltune.training.retention import Guard, warn_if_set_to_forget
+from tooltune.training.scoring import RunScorer
+from tooltune.training.start import as_the_adapter_has_it
+
+log = logging.getLogger(__name__)
+
+_DPO_LEARNING_RATE = 5e-5
+
+
+def train(config: Config, sources: list[Source], chosen: Collection[str] | None = None) -> Run | None:
+    """The finished run, or None after a dry run. `chosen` are the keys that the user set, if that is known."""
+    ranks = launch.current()
+    if config.method == "dpo" and "trainer.learning_rate" not in (chosen or ()):
+        config = _with_rate_for_dpo(config)
+    config = ranks.each(lambda: as_the_adapter_has_it(config, chosen or ()))
+    # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
+    with Claim() as claim, tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
+        setup = check_setup(config, ranks, claim)
+        target_is_default = chosen is not None and not {"target", "target.name"} & set(chosen)
+        if target_is_default and not setup.start.card and ranks.main:
+            suggest_native(setup.tokenizer)
+        sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
+        data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
+        suite = ranks.each(lambda: _suite(config, setup, data))
+        evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
+        traces_per_step = setup.args.per_device_train_batch_size * ranks.size
+        if config.dry_run:
+            return ranks.once(lambda: _dry_run(config, setup, data, traces_per_step))
+
+        facts = ranks.once(lambda: _facts(config, sources, setup, data, traces_per_step))
+        run = ranks.once(lambda: resume.open_run(config, facts, claim))
+        log.info("%s The run folder is %s.", data_tables.data_summary(data.report), run.path)
+        with running("train", config, setup, ranks, run) as job:
+            ranks.once(lambda: kept_rows.keep(config, run.path))
+            ranks.once(lambda: _write_data_files(run, data, rejects))
+            scorer = RunScorer(job, suite, evaluator, config.eval.batch_size) if suite and evaluator else None
+            guard = Guard(job, config, data.samples)
+            replayed = _encode_replay(guard.before_training(len(data.dataset)), job)
+            fit(job, data.dataset, scorer, replayed=replayed)
+            release_memory()
+            if scorer and config.eval.final and config.eval.split != "dev":
+                scorer.score_final(config.eval.split)
+            guard.after_training()
+    if ranks.main:
+        _show_outcome(run)
+    return run
+
+
+def _with_rate_for_dpo(config: Config) -> Config:
+    """The default rate is SFT's, at which preference tuning soon ruins a model."""
+    if config.trainer["learning_rate"] != Config().trainer["learning_rate"]:
+        return config
+    return replace(config, trainer=config.trainer | {"learning_rate": _DPO_LEARNING_RATE})
+
+
+def _encoding(setup: Setup) -> Encoding:
+    context = context_length(load_config(setup.model))
+    max_length = min(setup.args.max_length or context, context)
+    return Encoding(setup.fmt, setup.tokenizer, max_length, setup.method == "dpo", setup.start.edition == 1)
+
+
+def _encode_replay(traces: list[Trace], job: Job) -> list[Example]:
+    if not traces:
+        return []
+    dataset = job.ranks.once(lambda: encode_traces(traces, _encoding(job.setup)))
+    if unfit := len(traces) - len(dataset):
+        log.warning("%d replay examples are left out: they are too long, or the template refuses them.", unfit)
+    job.run.record.replayed = len(dataset)
+    return dataset
+
+
+def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
+    encoding = _encoding(setup)
+    data = encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
+    if setup.args.max_length is None:  # A limit that the user set is meant to drop what passes it.
+        _refuse_large_loss(data.too_long, encoding.max_length)
+    if not data.dataset:
+        raise UsageError("Every record that was kept went to validation. Lower data.validation.")
+    data.report["tokens"] = preview.token_figures(data.dataset)
+    return data
+
+
+def _refuse_large_loss(too_long: TooLong, context: int) -> None:
+    if lost := too_long.large_loss():
+        raise UsageError(
+            f"{lost} would be left out, being longer than the model's context of {context:,} tokens. Shorten the "
+            "tool results, or choose a model with a longer context. "
+            f"To train on the rest, pass trainer.max_length={context}."
+        )
+
+
+def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
+    if not config.eval.enabled:
+        return None
+    if config.eval.tools and shards_weights():
+        raise UsageError(
+            "Under FSDP every rank plays every task, so each tool would run several times. "
+            "Leave eval.tools out here, and pass it to `tooltune eval` afterwards."
+        )
+    suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, data.held_out)
+    suite.benchmarks("dev")  # A wrong category is refused now, and not after the first epoch.
+    for key, traces in (("eval.path", suite.own_traces), ("eval.tasks", suite.own_tasks)):
+        if seen := sum(query_key(trace) in data.queries for trace in traces):
+            log.warning("%d traces of %s open with a query that is trained on, which flatters their score.", seen, key)
+    return suite
+
+
+def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, traces_per_step: int) -> RunRecord:
+    """What a resumed run must find unchanged."""
+    scored = resume.sources_as_begun(config, resolve(config.eval.path, whole=True) if config.eval.path else [])
+    if config.eval.tasks and config.eval.tasks != VALIDATION:
+        scored += resolve(config.eval.tasks, whole=True)
+    inputs = [InputRecord(**source, trained_on=True) for source in describe_inputs(sources)]
+    inputs += [InputRecord(**source, trained_on=False) for source in describe_inputs(scored)]
+    return RunRecord(
+        model=setup.starting_model,
+        target=setup.target.name,
+        method=setup.method,
+        template_edition=setup.start.edition,
+        inputs=tuple(inputs),
+        traces_per_step=traces_per_step,
+        token_hash=_token_hash(data.dataset),
+    )
+
+
+def _token_hash(dataset: Sequence[Example]) -> str:
+    tokens = hashlib.sha256()
+    for datum in datums_of(dataset):
+        # Runs store this hash, so its bytes are fixed: a pair's rejected reply follows the chosen one, as unlabelled.
+        rejected = datum.rejected.labels if datum.rejected else datum.ids[:0]
+        tokens.update(datum.ids.tobytes() + rejected.tobytes() + datum.labelled.tobytes() + bytes(len(rejected)))
+    return tokens.hexdigest()
+
+
+def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
+    write_json(run.path / "data_report.json", data.report)
+    write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
+    if data.held_out:
+        write_jsonl(run.path / "validation.jsonl", (trace.to_json() for trace in data.held_out))
+    if rejects.tell():
+        rejects.seek(0)
+        with atomic_file(run.path / "rejects.jsonl") as file:
+            shutil.copyfileobj(rejects, file)
+
+
+def _show_outcome(run: Run) -> None:
+    if failed := [failure.epoch for failure in run.record.scoring_failures]:
+        log.warning("Epochs %s were not scored, so the best was chosen without them.", failed)
+    assert run.record.best is not None
+    print(f"Adapter: {run.adapter} (epoch {run.record.best.epoch}). Report: {run.path / 'report.html'}")
+    print(f"Next: tooltune eval {run.path} eval.categories=python eval.limit=25")
+    if found := retention.describe(run.record):
+        print(found)
+
+
+def _dry_run(config: Config, setup: Setup, data: Prepared, traces_per_step: int) -> None:
+    data_tables.show_audit(data.report)
+    if config.data.replay:
+        wanted = examples_wanted(len(data.dataset), config.data.replay)
+        print(f"data.replay adds up to {wanted} examples once the model is loaded. They are not counted below.")
+    if has_own_form(setup.tokenizer):
+        warn_if_set_to_forget(config, data.samples)
+    show_dry_run(setup, data.dataset, traces_per_step)
