@@ -80,14 +80,14 @@ for number, kind in enumerate(gradients.FORKING):
     trainer.add_callback(spy := Spy())
     loss = sum(ranks.gather(trainer.train().training_loss)) / ranks.size
     gradients.assert_same((loss, spy.gradient), wanted)
-    print(kind, trainer.facts()["attention"], "equal", flush=True)
+    print(f"{kind} {trainer.facts()['attention']}", flush=True)
 """
 
 
 @pytest.mark.parametrize("launch", ["ddp", "fsdp"])
 def test_on_two_ranks_every_family_has_the_gradients_of_row_by_row(launch, tmp_path):
     out = forked.run(launch, program=ONE_UPDATE, cwd=tmp_path, ranks=2).stdout
-    assert all(out.count(f"{kind} ") == 2 for kind in FORKING) and "padded" not in out
+    assert all(out.count(f"{kind} cpu_flash") == 2 for kind in FORKING)
     assert ("Holds 50%" in out) is (launch == "fsdp")
 
 

@@ -38,6 +38,7 @@ _FREE = {
     "trainer.per_device_train_batch_size",
     "trainer.gradient_accumulation_steps",
 }
+_FORMER_TRAINER_DEFAULTS = {"max_length": 4096}
 _FIXED_FACTS = ("model", "target", "traces_per_step", "token_hash")
 
 
@@ -103,6 +104,18 @@ def check_folder(config: Config, claim: Claim) -> None:
             f"{config.resume} cannot go on with other settings: {listed}. Restore them, or start a new run."
         )
     _take(claim, Path(config.resume).expanduser())
+
+
+def with_former_defaults(config: Config) -> Config:
+    """For settings that are composed anew on a resume, as a study's are: a default that changed since is put back."""
+    if config.resume is None:
+        return config
+    stored = read_settings(config.resume)["trainer"]
+    untouched = {key: value for key, value in Config().trainer.items() if config.trainer.get(key) == value}
+    former = {
+        key: value for key, value in _FORMER_TRAINER_DEFAULTS.items() if key in untouched and stored[key] == value
+    }
+    return replace(config, trainer=config.trainer | former)
 
 
 def sources_as_begun(config: Config, sources: list[Source]) -> list[Source]:
