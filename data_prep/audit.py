@@ -6,10 +6,13 @@ from collections.abc import Iterable
 
 from tooltune.data_prep.filters import numbers_in
 from tooltune.data_prep.ledger import MENDS, Ledger
-from tooltune.data_prep.splits import HELD_OUT, OTHER_SPLIT
+from tooltune.data_prep.sources.splits import HELD_OUT, OTHER_SPLIT
 from tooltune.trace import Json, Trace
 
 log = logging.getLogger(__name__)
+
+# Of the rules by which data is read. It goes up when a release reads sound files otherwise than the one before.
+EDITION = 3
 
 _SHARES = ("parallel", "no_call", "answer", "numeric", "empty_thought")
 _NAMES_SHOWN = 10
@@ -67,12 +70,13 @@ class StepCounts:
 def data_report(ledger: Ledger, counts: StepCounts) -> Json:
     """The ledger's accounts, with the shares, and the sentences that the summary ends with."""
     warnings = _teaching_warnings(ledger, counts) if ledger.kept else []
-    report = ledger.report() | {"shares": counts.shares(), "notes": left_out_lines(ledger), "warnings": warnings}
+    report = ledger.report() | {"shares": counts.shares(), "notes": notes(ledger), "warnings": warnings}
+    report["edition"] = EDITION
     return report | {"teachers": dict(counts.teachers)} if counts.teachers else report
 
 
-def left_out_lines(ledger: Ledger) -> list[str]:
-    """One sentence for each reason for which files or keys were not read."""
+def notes(ledger: Ledger) -> list[str]:
+    """One sentence for each reason for which files, keys or rows were not read, and one for nulls that may be lost."""
     lines = []
     for why, sentence in _LEFT_OUT.items():
         names = [name for name, reason in ledger.left_out.items() if reason == why]
@@ -80,6 +84,11 @@ def left_out_lines(ledger: Ledger) -> list[str]:
             names[_NAMES_SHOWN:] = [f"and {len(names) - _NAMES_SHOWN} more, which the report lists"]
         if names:
             lines.append(sentence.format(", ".join(names)))
+    if ledger.unsure_nulls:
+        lines.append(
+            "A struct column cannot tell a null from an argument that was left out, so these were left out: "
+            f"{', '.join(sorted(ledger.unsure_nulls)[:_NAMES_SHOWN])}. To keep nulls, store arguments as JSON text."
+        )
     return lines
 
 

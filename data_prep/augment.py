@@ -1,6 +1,7 @@
 """Seeded augmentation: no-call examples, distractor tools, shuffled tools and function masking."""
 
 import re
+import string
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -8,13 +9,19 @@ from random import Random
 
 from tooltune.config import Augment
 from tooltune.data_prep.ledger import Draft, Ledger
-from tooltune.data_prep.masking import mask
+from tooltune.files import dumps
 from tooltune.similarity import words
-from tooltune.trace import Tool, Trace, Turn
+from tooltune.trace import Call, Json, Tool, Trace, Turn
 
 _COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
 _REFUSAL = Turn("assistant", thought="None of the tools does what is asked.")
 _QUERIES_DRAWN = 8
+# With any of these, a parameter's name also stands somewhere other than in `properties` and `required`.
+_NAMES_ELSEWHERE = {
+    *("$ref", "anyOf", "oneOf", "allOf", "not", "if", "examples"),
+    *("dependentRequired", "dependentSchemas", "dependencies", "propertyNames"),
+}
+_POINTS_AT_PARAMETERS = re.compile(r'"\$ref": "#(/properties/|")')
 
 
 def augment(drafts: Sequence[Draft], options: Augment, seed: int, ledger: Ledger) -> Iterator[Draft]:
@@ -94,7 +101,8 @@ def _declined(trace: Trace, spare: list[Tool]) -> Trace | None:
     if not _opens_with_call(trace):
         return None
     tools = _unfit(trace.tools, trace) or spare
-    return Trace(f"{trace.id}+no_call", tuple(tools), (*trace.turns[: _first_step(trace)], _REFUSAL))
+    turns = (*trace.turns[: _first_step(trace)], _REFUSAL)
+    return Trace(f"{trace.id}+no_call", tuple(tools), turns, synthetic=trace.synthetic)
 
 
 def _off_topic_query(tools: Sequence[Tool], asked: Sequence[Trace], rng: Random) -> str | None:
@@ -108,3 +116,57 @@ def _off_topic_query(tools: Sequence[Tool], asked: Sequence[Trace], rng: Random)
         return len(said & topic) / (1 + len(said))
 
     return max(queries, key=closeness, default=None)
+
+
+def mask(trace: Trace, rng: Random) -> Trace:
+    """Function masking: random names, so that a model must read the descriptions. What has none keeps its name."""
+    taken = {tool.name for tool in trace.tools}
+
+    def fresh() -> str:
+        while (name := "".join(rng.choices(string.ascii_lowercase, k=rng.randint(4, 7)))) in taken:
+            pass
+        taken.add(name)
+        return name
+
+    names = {tool.name: fresh() for tool in trace.tools if tool.description}
+    keys = {tool.name: {key: fresh() for key in _maskable(tool)} for tool in trace.tools}
+    tools = tuple(_masked_tool(tool, names.get(tool.name, tool.name), keys[tool.name]) for tool in trace.tools)
+    turns = tuple(_masked_turn(turn, names, keys) for turn in trace.turns)
+    return Trace(trace.id, tools, turns, synthetic=trace.synthetic)
+
+
+def _maskable(tool: Tool) -> list[str]:
+    if tool.schema.keys() & _NAMES_ELSEWHERE or _POINTS_AT_PARAMETERS.search(dumps(tool.schema)):
+        return []
+    listed = tool.schema.get("properties", {})
+    return [key for key, spec in tool.parameters["properties"].items() if spec.get("description") and key in listed]
+
+
+def _masked_tool(tool: Tool, name: str, keys: dict[str, str]) -> Tool:
+    def masked(schema: Json) -> Json:
+        schema = dict(schema) if name == tool.name else _untitled(schema)
+        if "properties" in schema:
+            listed = {key: _untitled(spec) if key in keys else spec for key, spec in schema["properties"].items()}
+            schema["properties"] = {keys.get(key, key): spec for key, spec in listed.items()}
+        if "required" in schema:
+            schema["required"] = [keys.get(key, key) for key in schema["required"]]
+        return schema
+
+    written = None if tool.written is None else masked(tool.written)
+    return Tool(name, tool.description, masked(tool.parameters), written)
+
+
+def _untitled(schema: Json) -> Json:
+    """pydantic's titles repeat the names that are being hidden."""
+    return {key: value for key, value in schema.items() if key != "title"}
+
+
+def _masked_turn(turn: Turn, names: dict[str, str], keys: dict[str, dict[str, str]]) -> Turn:
+    calls = []
+    thought = turn.thought
+    for call in turn.calls:
+        name = names.get(call.name, call.name)
+        renamed = keys.get(call.name, {})
+        calls.append(Call(name, {renamed.get(key, key): value for key, value in call.arguments.items()}))
+        thought = re.sub(rf"(?<!\w){re.escape(call.name)}(?!\w)", name.replace("\\", r"\\"), thought)
+    return replace(turn, calls=tuple(calls), thought=thought)

@@ -51,7 +51,7 @@ class Conversion:
     avoid: Sequence[str] = ()
 
 
-class _NothingKept(Exception):
+class _NoRows(Exception):
     """Ends the write, so that no empty output appears."""
 
 
@@ -62,7 +62,7 @@ def convert(sources: Sequence[Source], outputs: Outputs, conversion: Conversion)
     with atomic_file(outputs.rejects) as rejects:
         ledger = Ledger(rejects, conversion.options.strict)
         drafts, held = prepare(sources, conversion.options, ledger, conversion.seed, conversion.avoid)
-        with suppress(_NothingKept):  # The rejects and the report still say why.
+        with suppress(_NoRows):  # The rejects and the report still say why.
             write_jsonl(outputs.rows, _rows(drafts, conversion, ledger, counts))
             if held:
                 write_jsonl(outputs.validation, _rows(held, conversion, ledger, counts))
@@ -88,7 +88,7 @@ def _rows(drafts: Iterable[Draft], conversion: Conversion, ledger: Ledger, count
         counts.add(ledger.keep(draft))
         yield from rows
     if not ledger.kept:
-        raise _NothingKept
+        raise _NoRows
 
 
 def _refuse_overwriting(sources: Sequence[Source], outputs: Outputs, options: DataConfig) -> None:

@@ -1,14 +1,16 @@
-"""The records of one file, less those under the key of another split."""
+"""The records of one file, less those of another split."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tooltune.data_prep.containers import entries
-from tooltune.data_prep.jsonstream import Entry
+from tooltune.data_prep.json_files import Entry
 from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.readers import is_record
 from tooltune.data_prep.readers.tracing import spans_in
-from tooltune.data_prep.splits import Choice
+from tooltune.data_prep.sources.splits import Choice, split_of
 from tooltune.errors import UsageError
 from tooltune.messages.faults import Dropped, attempt
 
@@ -27,25 +29,27 @@ def records_in(path: Path, choice: Choice, ledger: Ledger) -> Iterator[tuple[Rec
 
 
 def _chosen_entries(path: Path, choice: Choice, ledger: Ledger) -> Iterator[Entry]:
-    """A held-out key is read after all if the file holds nothing else."""
-    reasons: dict[str, str | None] = {}
+    """A record's split is its own field, or else the key that it stands under.
 
-    def skips(keys: str) -> bool:
-        if keys not in reasons:
-            reasons[keys] = choice.skips(keys)
-        return bool(reasons[keys])
+    A held-out split is read after all if the file holds nothing else.
+    """
+    left_out: Counter[tuple[str, bool, str]] = Counter()
+    passed = 0
 
-    count = 0
-    for entry in entries(path, is_record, skips):
-        if choice.split and not reasons:  # Its records stand under no keys.
-            break
-        count += 1
-        yield entry
-    if choice.split and not count:
-        raise UsageError(f"{path} has no split {choice.split}, by its name or by a key. Check @split=.")
-    if reasons and not count:
-        yield from entries(path, is_record)
-        return
-    for keys, why in reasons.items():
+    def skips(keys: str, row: Any) -> bool:
+        nonlocal passed
+        own = split_of(row)
+        why = choice.skips(own or keys) if own or keys or choice.split else None
         if why:
-            ledger.leave_out(f"{keys!r} in {path}", why)
+            left_out[own or keys, bool(own), why] += 1
+        passed += not why
+        return bool(why)
+
+    yield from entries(path, is_record, skips)
+    if choice.split and not passed:
+        raise UsageError(f"{path} has no split {choice.split}, by its name, a key or a field. Check @split=.")
+    if left_out and not passed:
+        yield from (entry for entry in entries(path, is_record) if not entry[2])
+        return
+    for (name, is_own, why), count in left_out.items():
+        ledger.leave_out(f"{count} rows of split {name!r} in {path}" if is_own else f"{name!r} in {path}", why)

@@ -1,17 +1,19 @@
-"""The first release's wider rules for redaction, overlap and folders.
+"""The rules by which release 0.1.0 read data. They apply only while a run that it began is resumed.
 
-They apply only while a run that was begun under them is resumed, since it must go on with the very same tokens.
+It redacted more, found more overlap, and read a folder's held-out files.
 """
 
 import re
 from collections.abc import Collection
 from dataclasses import replace
 
+from tooltune.credentials import Contents
 from tooltune.data_prep.filters import Sieve
 from tooltune.data_prep.ledger import Draft
-from tooltune.data_prep.scrub import REDACTED, Scrubber, strings_in, without
+from tooltune.data_prep.redact import Redactor
 from tooltune.data_prep.sources import Source
-from tooltune.data_prep.splits import Choice
+from tooltune.data_prep.sources.splits import Choice
+from tooltune.redaction import REDACTED, Substitution
 from tooltune.trace import Trace, Turn
 
 _KNOWN_FORMATS = re.compile(
@@ -28,19 +30,17 @@ _AFTER_NAME = [
 ]
 
 
-class FirstScrubber(Scrubber):
-    def is_credential_name(self, name: str) -> bool:
-        return bool(_NAME.search(name))
+class FirstRedactor(Redactor):
+    def find(self, contents: Contents) -> list[str]:
+        text = contents.text
+        named = contents.under(filter(_NAME.search, contents.names), ("examples", "example", "default"))
+        keys = [*_KNOWN_FORMATS.findall(text), *filter(_VALUE.fullmatch, named)]
+        matches = (match for pattern in _AFTER_NAME for match in pattern.finditer(text))
+        return keys + [each[1] for each in matches if _NAME.search(text[max(0, each.start() - 14) : each.start(1)])]
 
-    def redact(self, draft: Draft, text: str, named: list[object]) -> None:
-        keys = set(_KNOWN_FORMATS.findall(text))
-        keys.update(filter(_VALUE.fullmatch, strings_in(named, ("examples", "example", "default"))))
-        for pattern in _AFTER_NAME:
-            matches = pattern.finditer(text)
-            keys.update(each[1] for each in matches if _NAME.search(text[max(0, each.start() - 14) : each.start(1)]))
-        if keys:
-            draft.trace = without(draft.trace, dict.fromkeys(keys, REDACTED))
-            draft.note("api_key_redacted")
+    def hide(self, draft: Draft, secrets: list[str]) -> None:
+        draft.trace = Substitution(dict.fromkeys(secrets, REDACTED)).trace(draft.trace)
+        draft.note("api_key_redacted")
 
 
 class FirstSieve(Sieve):

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
+from tooltune.data_prep.tool_drafts import ToolDrafts
 from tooltune.errors import UsageError
 from tooltune.messages.faults import Dropped
+from tooltune.redaction import MAX_TEXT_CHARS, redacted_record
 from tooltune.trace import Json, Trace
 
 # Sound records that an option or the source's own marks leave out. `strict` does not stop at these.
@@ -20,6 +22,7 @@ BY_CHOICE = {
     "bfcl_overlap",
     "give_up",
     "marked_invalid",
+    "forced_choice",
     "not_a_model_call",
     "over_limit",
     "down_weighted",
@@ -28,12 +31,17 @@ BY_CHOICE = {
 _NOT_WRITTEN = {"over_limit", "down_weighted"}
 _UNREAD_CALL = {
     *("no_tool_list", "invalid_tools", "tool_not_defined", "invalid_call", "unreadable_arguments"),
-    *("unknown_notation", "missing_result", "result_without_call", "unknown_key", "unknown_part"),
+    *("unknown_notation", "missing_result", "result_without_call", "unknown_key", "unknown_part", "lost_call"),
 }
 # What the user can do about a reason, where its name does not say.
 MENDS = {
-    "too_long": "Raise trainer.max_length.",
-    "no_tool_list": "Give the tools with --tools FILE, or data.tools=FILE in training.",
+    "too_long": "Raise trainer.max_length, or shorten the longest texts.",
+    "no_tool_list": (
+        "Give the tools with --tools FILE, or data.tools=FILE in training. "
+        "`tooltune inspect --draft-tools FILE` drafts them from the calls."
+    ),
+    "forced_choice": "The request's tool_choice left the model no choice, so its reply shows none.",
+    "no_content": "Export the model calls with their messages. The logger may have to be told to capture them.",
     "not_a_pair": "method=dpo needs rows with chosen and rejected, such as `tooltune sample --pairs` writes.",
     "unknown_format": "docs/data.md lists the formats that tooltune reads.",
     "not_a_model_call": "Export the spans or runs of the model's own calls.",
@@ -87,7 +95,21 @@ class Draft:
         return replace(self.trace, turns=self.trace.turns[:end])
 
 
+class NothingKept(UsageError):
+    """No record is left. `report` still says what became of them."""
+
+    def __init__(self, message: str, report: Json) -> None:
+        super().__init__(message)
+        self.report = report
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Rank zero sends its error to the others."""
+        return type(self), (str(self), self.report)
+
+
 class Ledger:
+    """Counts what becomes of each record, and writes each drop to `rejects`, without its secrets."""
+
     def __init__(self, rejects: IO[str] | None = None, strict: bool = False) -> None:
         self._rejects = rejects
         self._strict = strict
@@ -105,6 +127,9 @@ class Ledger:
         self.examples: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()
         self.left_out: dict[str, str] = {}
+        # As `tool.argument`: those that a table holds as null, which may mean that they were not given.
+        self.unsure_nulls: set[str] = set()
+        self.unlisted_tools = ToolDrafts()
 
     def leave_out(self, name: str, why: str) -> None:
         """Notes a file, or a key in one, that is not read at all."""
@@ -137,7 +162,7 @@ class Ledger:
             if record := draft.records.pop(index, None):
                 if why.reason not in BY_CHOICE and (turns[index].calls or why.reason == "call_as_text"):
                     self.call_steps_dropped += 1
-                if record.raw is None and self._rejects and why.reason not in _NOT_WRITTEN:
+                if record.raw is None and why.reason not in _NOT_WRITTEN and self._shows(why):
                     record.raw = replace(draft.trace, turns=tuple(turns[: index + 1])).to_json()
                 self.drop_step(record, why)
             else:
@@ -167,19 +192,31 @@ class Ledger:
             for repair in record.repairs:
                 self.examples.setdefault(repair, f"{record.file}, {record.position}")
 
+    def _shows(self, why: Dropped) -> bool:
+        """Whether this drop is written, raised, or the first of its kind."""
+        written = self._rejects is not None and why.reason not in _NOT_WRITTEN
+        return written or self._stops_at(why) or why.reason not in self.examples
+
+    def _stops_at(self, why: Dropped) -> bool:
+        return self._strict and why.reason not in BY_CHOICE
+
     def _mention(self, record: Record, why: Dropped, scope: str) -> None:
-        where = f"{record.file}, {record.position}" + (f": {why.detail}" if why.detail else "")
-        if self._strict and why.reason not in BY_CHOICE:
+        if not self._shows(why):
+            return
+        # A long trace may lose hundreds of steps, and its record is not written again for each.
+        is_shown = scope == "record" or not record.in_rejects
+        shown, detail = _fit_to_show(record.raw if is_shown or why.detail else None, why.detail)
+        where = f"{record.file}, {record.position}" + (f": {detail}" if detail else "")
+        if self._stops_at(why):
             mend = MENDS.get(why.reason, "Mend that record, or turn strict off to drop it.")
             raise UsageError(f"{why.reason} in {where}. {mend}")
         self.examples.setdefault(why.reason, where.encode(errors="replace").decode())
         if self._rejects and why.reason not in _NOT_WRITTEN:
-            row = {"file": record.file, "position": record.position, "reason": why.reason, "detail": why.detail}
-            # A long trace may lose hundreds of steps, and its record is not written again for each.
-            shown = None if record.in_rejects and scope == "step" else record.raw
+            row: Json = {"file": record.file, "position": record.position, "reason": why.reason, "detail": detail}
+            row |= {"scope": scope, "record": shown if is_shown else None}
             record.in_rejects = True
             # ASCII, because a rejected record may hold bytes that are not text.
-            self._rejects.write(json.dumps(row | {"scope": scope, "record": shown}, default=str) + "\n")
+            self._rejects.write(json.dumps(row) + "\n")
 
     def require_some(self) -> None:
         """Raises if nothing was kept, with the commonest reason."""
@@ -187,9 +224,11 @@ class Ledger:
             return
         if not self.read:
             raise UsageError("The input holds no records. Give a file of tool-use conversations.")
-        reason, count = self.dropped.most_common(1)[0]
+        # Most spans of a trace are not a model's, and the cause lies with those that are.
+        reason, count = max(self.dropped.items(), key=lambda each: (each[0] != "not_a_model_call", each[1]))
         mend = MENDS.get(reason, "Check that this is the file you meant, and that it is whole.")
-        raise UsageError(f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}")
+        message = f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}"
+        raise NothingKept(message, self.report())
 
     def report(self) -> Json:
         counters = ("dropped", "repaired", "steps_dropped", "added", "formats", "skipped")
@@ -201,4 +240,11 @@ class Ledger:
             "steps": self.steps,
             "examples": self.examples,
             "left_out": self.left_out,
+            **({"drafted_tools": drafted} if (drafted := self.unlisted_tools.to_json()) else {}),
         }
+
+
+def _fit_to_show(raw: Any, detail: str) -> tuple[Any, str]:
+    """The record and the words about it, without secrets. A record past the size limit is not shown."""
+    text = json.dumps(raw, default=str)
+    return redacted_record(json.loads(text) if len(text) <= MAX_TEXT_CHARS else None, detail)

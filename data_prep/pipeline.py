@@ -10,17 +10,18 @@ from random import Random
 from typing import Any
 
 from tooltune.config import Augment, DataConfig, Filters
-from tooltune.data_prep.audit import left_out_lines
+from tooltune.data_prep.audit import notes
 from tooltune.data_prep.augment import augment
 from tooltune.data_prep.filters import Sieve
-from tooltune.data_prep.first_edition import FirstScrubber, FirstSieve
+from tooltune.data_prep.first_edition import FirstRedactor, FirstSieve
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.reading import SourceReader
+from tooltune.data_prep.redact import Redactor, VaultRedactor
 from tooltune.data_prep.repair import repair
-from tooltune.data_prep.scrub import Scrubber
+from tooltune.data_prep.repair.screening import screen
 from tooltune.data_prep.sources import Source, resolve
-from tooltune.data_prep.split import split
 from tooltune.data_prep.tool_lists import load_tools
+from tooltune.data_prep.validation import split
 from tooltune.messages.faults import Dropped
 from tooltune.progress import shown
 from tooltune.trace import Json, Trace
@@ -40,12 +41,20 @@ def prepare(
 
     `avoid` are the benchmark's queries. `first_edition` is for resuming a run of the first release.
     """
-    cleaner = _Cleaner(
-        SourceReader(ledger, options.keep_retries, load_tools(options.tools)),
-        (FirstScrubber if first_edition else Scrubber)(options.redact),
-        (FirstSieve if first_edition else Sieve)(options.filters, avoid),
-        ledger,
-    )
+    redactor = (FirstRedactor if first_edition else Redactor)(ledger, options.redact)
+    sieve = (FirstSieve if first_edition else Sieve)(options.filters, avoid)
+    return _prepare(sources, options, _Cleaner(_reader(options, ledger), redactor, sieve, ledger), seed)
+
+
+def _reader(options: DataConfig, ledger: Ledger) -> SourceReader:
+    # With their secrets, which are redacted with each trace's own.
+    return SourceReader(ledger, options.keep_retries, load_tools(options.tools, redact=False))
+
+
+def _prepare(
+    sources: Sequence[Source], options: DataConfig, cleaner: "_Cleaner", seed: int = 0
+) -> tuple[Iterable[Draft], list[Draft]]:
+    ledger = cleaner.ledger
     if options.tools and Path(options.tools).expanduser().is_file():
         sources = [_without_file(source, Path(options.tools).expanduser()) for source in sources]
     drafts: Iterable[Draft] = _mixed(sources, cleaner, ledger, seed)
@@ -72,14 +81,15 @@ def _without_file(source: Source, tool_list: Path) -> Source:
 @dataclass(frozen=True)
 class _Cleaner:
     reader: SourceReader
-    scrubber: Scrubber
+    redactor: Redactor
     sieve: Sieve
     ledger: Ledger
 
     def drafts(self, source: Source) -> Iterator[Draft]:
         """The source's drafts that have a step left to train on."""
         for draft in shown(self.reader.read(source), "Reading", "traces"):
-            self.scrubber.scrub(draft)
+            self.redactor.apply(draft)
+            screen(draft, self.ledger)
             repair(draft, self.ledger)
             self.sieve.apply(draft, self.ledger)
             if draft.trace.targets:
@@ -130,35 +140,37 @@ def _hide_tools(train: Sequence[Draft], held: Sequence[Draft]) -> None:
 
 def read_traces(paths: Any) -> tuple[list[Trace], Json]:
     """The traces in any supported files, repaired and checked, and the data report."""
-    return _read_all(resolve(paths), DataConfig())
+    return _read_all(resolve(paths), DataConfig(), Redactor)
 
 
-def traces_at(paths: Any, tools: str | None = None, redact: bool = False) -> list[Trace]:
-    """The traces of an evaluation set, as written: nothing is redacted, and a folder's held-out files are read.
+def traces_at(paths: Any, tools: str | None = None, redact: bool = True) -> list[Trace]:
+    """The traces of an evaluation set, of seeds or of few-shot examples. A folder's held-out files are read too.
 
-    Few-shot examples are shown to a model, so they should be read with `redact`.
+    Their secrets become stand-ins, for which a live tool is given the real value.
     """
     return _read_and_warn(paths, DataConfig(tools=tools, redact=redact))
 
 
 def tasks_at(paths: Any, tools: str | None) -> list[Trace]:
     """As `traces_at`, but a step that an earlier task has too is still the model's to take."""
-    options = DataConfig(tools=tools, redact=False, filters=Filters(duplicates=False))
-    return _read_and_warn(paths, options)
+    return _read_and_warn(paths, DataConfig(tools=tools, filters=Filters(duplicates=False)))
 
 
 def _read_and_warn(paths: Any, options: DataConfig) -> list[Trace]:
-    traces, report = _read_all(resolve(paths, whole=True), options)
+    traces, report = _read_all(resolve(paths, whole=True), options, VaultRedactor)
     if report["steps_dropped"] or report["dropped"]:
         log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
+    if redacted := report["repaired"].get("api_key_redacted"):
+        log.info("Redacted secrets in %d records of %s.", redacted, paths)
     return traces
 
 
-def _read_all(sources: Sequence[Source], options: DataConfig) -> tuple[list[Trace], Json]:
+def _read_all(sources: Sequence[Source], options: DataConfig, redactor: type[Redactor]) -> tuple[list[Trace], Json]:
     ledger = Ledger()
-    drafts, _ = prepare(sources, options, ledger)
+    cleaner = _Cleaner(_reader(options, ledger), redactor(ledger, options.redact), Sieve(options.filters), ledger)
+    drafts, _ = _prepare(sources, options, cleaner)
     traces = [ledger.keep(draft) for draft in drafts]
     ledger.require_some()
-    for line in left_out_lines(ledger):
+    for line in notes(ledger):
         log.warning("%s", line)
     return traces, ledger.report()

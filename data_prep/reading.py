@@ -7,18 +7,19 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from tooltune.data_prep.chains import Chains
 from tooltune.data_prep.containers import entries
 from tooltune.data_prep.file_records import records_in
-from tooltune.data_prep.join import Spill, join_requests
 from tooltune.data_prep.ledger import Draft, Ledger, Record
 from tooltune.data_prep.readers import LOG_READERS, READERS, detect, is_record
 from tooltune.data_prep.readers.bodies import refuse_unread
+from tooltune.data_prep.readers.chains import Chains
 from tooltune.data_prep.readers.common import check_order, tidied
+from tooltune.data_prep.readers.join import Spill, join_requests
 from tooltune.data_prep.readers.logs import Exchange
 from tooltune.data_prep.readers.queries import read_seal
+from tooltune.data_prep.readers.step_rows import StepRows
+from tooltune.data_prep.repair.nulls import with_nulls
 from tooltune.data_prep.sources import Source
-from tooltune.data_prep.step_rows import StepRows
 from tooltune.data_prep.tables import NULLS_REMOVED
 from tooltune.messages.faults import BadRecord, Dropped, attempt
 from tooltune.trace import Json, Tool, Trace
@@ -50,6 +51,7 @@ class SourceReader:
         self._keep_retries = keep_retries
         self._tools = tools
         self._catalogue = cache(_seal_catalogue)
+        self._null_arguments: list[str] | None = None
 
     def read(self, source: Source) -> Iterator[Draft]:
         """Whole conversations come as they are read. Those that are spread over several rows come last."""
@@ -87,7 +89,8 @@ class SourceReader:
             found = f"its keys are {', '.join(list(row)[:8])}" if isinstance(row, dict) else "it is not an object"
             raise BadRecord("unknown_format", found)
         self._ledger.formats[kind] += 1
-        if row.pop(NULLS_REMOVED, False):
+        self._null_arguments = row.pop(NULLS_REMOVED, None)
+        if self._null_arguments is not None:
             record.repairs.add("column_nulls_removed")
         if kind == "toolbench_answer":
             return pending.step_rows.answer_file(record)
@@ -127,7 +130,10 @@ class SourceReader:
             synthetic=_synthetic(record.raw),
         )
         check_order(trace.turns)
+        if self._null_arguments:
+            trace = with_nulls(trace, self._null_arguments, self._ledger)
         if not trace.tools and any(trace.turns[index].calls for index in trace.targets):
+            self._ledger.unlisted_tools.add(call for turn in trace.turns for call in turn.calls)
             raise BadRecord("no_tool_list", "it makes calls, but lists no tools")
         return trace
 

@@ -2,12 +2,14 @@
 
 import csv
 import json
+import logging
+import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from tooltune.data_prep.jsonstream import Entry, check_encoding
+from tooltune.data_prep.json_files import Entry, IsRecord, check_encoding
 from tooltune.errors import UsageError, first_line
 from tooltune.messages import literals
 from tooltune.messages.faults import BadRecord, Dropped
@@ -15,8 +17,13 @@ from tooltune.messages.faults import BadRecord, Dropped
 if TYPE_CHECKING:
     import pyarrow as pa
 
-# Set on a row from which nulls were removed, so that the change is counted.
+log = logging.getLogger(__name__)
+
+# Set on a row from which nulls were removed, so that the change is counted. It lists those that were arguments.
 NULLS_REMOVED = "__nulls_removed__"
+_ARGUMENT_KEYS = ("arguments", "args", "input")
+_MAX_TITLE_LINES = 10
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.]*")
 
 _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
@@ -53,7 +60,7 @@ def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[tuple[Any, Droppe
     times = [column.name for column in kind if pa.types.is_temporal(column.type)]
     for row in table.to_pylist():
         row |= {name: str(row[name]) for name in times if row[name] is not None}
-        removed: list[str] = []
+        removed: list[tuple[str, str]] = []
         try:
             value = literals.check_value(_from_arrow(row, kind, removed))
         except BadRecord as bad:
@@ -61,15 +68,16 @@ def arrow_rows(table: "pa.Table | pa.RecordBatch") -> Iterator[tuple[Any, Droppe
         except (ValueError, RecursionError) as error:
             yield row, Dropped("invalid_json", first_line(error))
         else:
-            yield (value | {NULLS_REMOVED: True} if removed else value), None
+            arguments = sorted({key for above, key in removed if above in _ARGUMENT_KEYS})
+            yield (value | {NULLS_REMOVED: arguments} if removed else value), None
 
 
-def _from_arrow(value: Any, kind: "pa.DataType", removed: list[str]) -> Any:
+def _from_arrow(value: Any, kind: "pa.DataType", removed: list[tuple[str, str]], above: str = "") -> Any:
     """A struct column gives every row the keys of all the others, as nulls. Those are taken out again."""
     if isinstance(value, dict):
-        removed += [key for key, item in value.items() if item is None]
+        removed += [(above, key) for key, item in value.items() if item is None]
         given = {key: item for key, item in value.items() if item is not None}
-        return {key: _from_arrow(item, kind.field(key).type, removed) for key, item in given.items()}
+        return {key: _from_arrow(item, kind.field(key).type, removed, key) for key, item in given.items()}
     if isinstance(value, list) and hasattr(kind, "item_type"):
         return {key: _from_arrow(item, kind.item_type, removed) for key, item in value}
     if isinstance(value, list):
@@ -79,26 +87,51 @@ def _from_arrow(value: Any, kind: "pa.DataType", removed: list[str]) -> Any:
     return value
 
 
-def csv_entries(path: Path, file: IO[str]) -> Iterator[Entry]:
-    """The first line names the columns. Cells stay strings, which the readers open where they expect JSON."""
+def csv_entries(path: Path, file: IO[str], is_record: IsRecord) -> Iterator[Entry]:
+    """The header names the columns. Cells stay strings, which the readers open where they expect JSON."""
     csv.field_size_limit(literals.MAX_RECORD_CHARS)
-    header = next((line for line in file if line.strip()), "")
+    head = list(islice(file, _MAX_TITLE_LINES))
+    above = _header_place(head, is_record)
+    if titles := [line for line in head[:above] if re.search(r"\w", line) and not re.match(r'"?sep=', line)]:
+        log.info("%s: line %d is read as the header, and the %d above it as a title.", path, above + 1, len(titles))
+    delimiter = _delimiter("".join(head[above : above + 1])) or ("\t" if ".tsv" in path.suffixes else ",")
+    lines = csv.reader(chain(head[above:], file), delimiter=delimiter, strict=True)
     try:
-        delimiter = csv.Sniffer().sniff(header, ",;\t|").delimiter
-    except csv.Error:  # One column.
-        delimiter = "\t" if ".tsv" in path.suffixes else ","
-    lines = csv.reader(chain([header], file), delimiter=delimiter, strict=True)
-    try:
-        names = [name.strip().lower() if name.isupper() or name.istitle() else name.strip() for name in next(lines, [])]
+        names = _names(next(lines, []))
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UsageError(f"{path} has two columns named {repeated[0]}. Rename one.")
-        for number, cells in enumerate(lines, 2):
+        for number, cells in enumerate(lines, above + 2):
             if any(cell.strip() for cell in cells):
                 yield f"row {number}", *_csv_row(names, cells)
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {lines.line_num} is not valid CSV: {error}. Quote each cell, and double the quotes in it."
+            f"{path}, line {above + lines.line_num} is not valid CSV: {error}. "
+            "Quote each cell, and double the quotes in it."
         ) from error
+
+
+def _delimiter(line: str) -> str | None:
+    try:
+        return csv.Sniffer().sniff(line, ",;\t|").delimiter
+    except csv.Error:  # One column.
+        return None
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [name.strip().lower() if name.isupper() or name.istitle() else name.strip() for name in cells]
+
+
+def _header_place(lines: list[str], is_record: IsRecord) -> int:
+    """The first line that names a record's keys, or else several columns. Spreadsheets put a title or `sep=` above."""
+    rows = [list(filter(None, _names(re.split(r'["\s]*[,;\t|\n]["\s]*', line.lstrip('"')[:4000])))) for line in lines]
+    named = [
+        place
+        for place, row in enumerate(rows)
+        if row and sum(bool(_COLUMN_NAME.fullmatch(name)) for name in row) > len(row) / 2
+    ]
+    known = (place for place in named if is_record(dict.fromkeys(rows[place], '[{"": 0}]')))
+    several = (place for place in named if len(rows[place]) > 1)
+    return next(chain(known, several, (place for place, row in enumerate(rows) if row)), 0)
 
 
 def _csv_row(names: list[str], cells: list[str]) -> tuple[Any, Dropped | None]:

@@ -11,6 +11,7 @@ from typing import Any
 from tooltune.data_prep.containers import entries, open_text
 from tooltune.errors import UsageError
 from tooltune.messages import BadRecord, request_tools
+from tooltune.redaction import VAULT, redacted_record
 from tooltune.tools import contents
 from tooltune.tools.executor import Executor, Provider, output_schemas_in
 from tooltune.tools.mcp_config import ServerEntry, read_entry, servers_in
@@ -30,18 +31,25 @@ class Offered:
     executor: Executor | None
 
 
-def load_tools(name: str | Path | None) -> tuple[Tool, ...]:
+def load_tools(name: str | Path | None, redact: bool = True) -> tuple[Tool, ...]:
     """The schemas. No name gives no tools."""
-    return open_tools(name, timeout=None).tools if name else ()
+    tools = _offered(name, timeout=None).tools if name else ()
+    return VAULT.hide_in_tools(tools) if redact else tools
 
 
 def open_tools(name: str | Path, timeout: float | None) -> Offered:
-    """A server is started to list its tools, and none is called."""
+    """A server is started to list its tools, and none is called. Secrets in the schemas become stand-ins."""
+    offered = _offered(name, timeout)
+    outputs, _ = redacted_record(offered.output_schemas, "")
+    return Offered(VAULT.hide_in_tools(offered.tools), outputs, offered.executor)
+
+
+def _offered(name: str | Path, timeout: float | None) -> Offered:
     with _faults_named(name):
         if providers := _providers(str(name)):
             executor = Executor(providers, timeout)
             outputs = {tool: schema for each in providers for tool, schema in each.output_schemas.items()}
-            offered = Offered(executor.tools, outputs, executor)
+            offered = Offered(tuple(tool for each in providers for tool in each.tools), outputs, executor)
         else:
             listed = _schemas_in(Path(name).expanduser())
             offered = Offered(request_tools(listed), output_schemas_in(listed), None)
@@ -128,10 +136,7 @@ def _schemas_in(path: Path) -> list[Any]:
     listed: list[Any] = []
     for value in _objects_in(path):
         if value and all(isinstance(entry, dict) and entry.keys() & {"command", "url"} for entry in value.values()):
-            raise UsageError(
-                f'{path} names MCP servers, but not as valid JSON under "mcpServers". '
-                "Add that key, or look for a stray comma or bracket after them."
-            )
+            raise UsageError(f'{path} names MCP servers, but not under "mcpServers". Add that key.')
         reply = value["result"] if isinstance(value.get("result"), dict) else value
         if reply.get("nextCursor"):
             raise UsageError(f"{path} holds one page of a tools/list reply. Put the tools of all pages in one list.")

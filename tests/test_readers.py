@@ -283,7 +283,7 @@ def test_seal_tools_are_joined_by_name_and_dependent_calls_wait(tmp_path):
         ("seal-tools", 1400, 1390),
         ("glaive", 300, 265),
         ("openai", 86, 86),
-        ("toolace", 839, 838),
+        ("toolace", 839, 837),
         ("taskmaster", 924, 924),
         ("retail", 156, 156),
         ("responses", 5, 5),

@@ -8,6 +8,7 @@ from tooltune.config import DataConfig
 from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import prepare, read_traces, traces_at
 from tooltune.data_prep.sources import resolve
+from tooltune.redaction import VAULT
 from tooltune.trace import Turn
 
 # Made in pieces, so that no scanner takes this file for a leak.
@@ -87,9 +88,10 @@ def test_a_key_whose_schema_has_a_pattern_gets_a_stand_in_that_fits(read):
     assert report["repaired"] == {"api_key_redacted": 1} and read(found)[1]["repaired"] == {}
 
 
-def test_an_evaluation_set_is_scored_as_written(tmp_path):
-    sample = giving("api_key", RANDOM)
-    assert traces_at(tiny.write(tmp_path / "in.jsonl", [sample])) == [sample]
+def test_an_evaluation_set_has_stand_ins_for_which_a_live_tool_gets_the_key(tmp_path):
+    (found,) = traces_at(tiny.write(tmp_path / "in.jsonl", [giving("api_key", RANDOM)]))
+    assert RANDOM not in repr(found)
+    assert VAULT.reveal(found.turns[1].calls[0].arguments) == {"api_key": RANDOM}
 
 
 def test_a_run_of_the_first_release_is_resumed_under_its_own_rules(tmp_path):

@@ -9,12 +9,13 @@ from tooltune.messages.literals import read_list, unpack
 from tooltune.trace import Call, Json
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
-_IDS = ("call_id", "id", "toolUseId")
+_IDS = ("call_id", "toolCallId", "id", "toolUseId")
 _IGNORED = (
     *("type", "index", "status", "description", "caller", "cache_control", "extras", "extra_content", "metadata"),
     *("provider_specific_fields", "parsed_arguments", "partial_json", "thought_signature"),
+    *("providerOptions", "providerMetadata", "toolCallType"),
 )
-_KNOWN = frozenset({"name", *_ARGUMENTS, *_IDS, *_IGNORED})
+_KNOWN = frozenset({"name", "toolName", *_ARGUMENTS, *_IDS, *_IGNORED})
 _KNOWN_OUTSIDE = frozenset({"function", *_KNOWN})
 
 
@@ -32,7 +33,8 @@ def read_call(value: Json, repairs: set[str]) -> LoggedCall:
     if value.get("function") is not None:
         refuse_unknown(value, _KNOWN_OUTSIDE, "a call")
         spec = unpack(value["function"], repairs, "invalid_call")
-    if not isinstance(spec.get("name"), str):
+    name = first_of(spec, "name", "toolName")
+    if not isinstance(name, str):
         raise BadRecord("invalid_call", "a call has no name")
     given = [spec[key] for key in _ARGUMENTS if spec.get(key) is not None]
     stray = sorted(key for key in spec.keys() - _KNOWN if spec[key] is not None)
@@ -41,7 +43,7 @@ def read_call(value: Json, repairs: set[str]) -> LoggedCall:
     if any(other and other != given[0] for other in given[1:]):
         raise BadRecord("invalid_call", "a call has two sets of arguments")
     refuse_unknown(spec, _KNOWN, "a call")
-    call = Call(spec["name"], _arguments(given[0], repairs) if given else {})
+    call = Call(name, _arguments(given[0], repairs) if given else {})
     return LoggedCall(call, first_of(value, *_IDS))
 
 

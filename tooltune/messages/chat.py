@@ -1,6 +1,7 @@
 """Reads one chat message: its role, its mask, and what it holds."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from tooltune.messages.calls import read_calls
@@ -13,7 +14,7 @@ _ROLES = {
     "system": "system developer",
     "user": "user human",
     "assistant": "assistant gpt model bot ai",
-    "tool": "tool function observation ipython function_response tool_response",
+    "tool": "tool function observation ipython function_response tool_response environment",
     "call": "function_call tool_call",
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases.split()}
@@ -34,11 +35,15 @@ _IGNORED = {
     *("id", "type", "index", "model", "usage", "metadata", "timestamp", "created_at", "phase", "container"),
     *("annotations", "logprobs", "parsed", "cache_control", "provider_specific_fields", "context_management"),
     *("finish_reason", "stop_reason", "stop_sequence", "stop_details", "diagnostics"),
+    *("providerOptions", "session_id", "conversation_id", "thread_id"),
     # Signed copies of the thought.
     *("reasoning_details", "thinking_blocks"),
 }
 _KNOWN = READ_KEYS | _IGNORED
-_RESULT_PARTS = ("tool_result", "tool_call_response")
+_RESULT_PARTS = ("tool_result", "tool_call_response", "tool-result")
+_STOPS_TO_CALL = re.compile(r"tool[-_]?(calls?|use)|function_call", re.IGNORECASE)
+_TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>(?=\s*(?:<tool_call>|$))", re.DOTALL)
+_LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -49,6 +54,8 @@ class Message:
     content: Content
     weight: int = 1
     piece: bool = False
+    # Its finish reason says that the model called a tool.
+    stops_to_call: bool = field(default=False, compare=False)
 
 
 def read_role(role: Any) -> str:
@@ -67,7 +74,7 @@ def read_message(message: Json, repairs: set[str]) -> Message:
         raise BadRecord("malformed_record", "a message has both content and parts")
     body = message.get("parts") or message.get("content")
     if role == "call":
-        content = Content(calls=read_calls(_unwrapped(body), repairs))
+        content = _calls(body, repairs)
     elif role == "tool":
         content = _results(message, body, repairs)
     else:
@@ -81,13 +88,25 @@ def read_message(message: Json, repairs: set[str]) -> Message:
         content.thoughts = [read_result(thought)]
     if message.get("refusal") and not any(content.words):
         content.words = [read_text(message["refusal"])]
-    return Message("assistant", content, _weight(message), piece=role == "call")
+    reason = first_of(message, "finish_reason", "stop_reason")
+    return Message("assistant", content, _weight(message), role == "call", stops_to_call(reason))
 
 
-def _unwrapped(body: Any) -> Any:
-    """Under the role of a call stands its JSON, perhaps as the text of a part."""
-    in_parts = isinstance(body, list) and any(isinstance(part, dict) and "text" in part for part in body)
-    return read_text(body) if in_parts else body
+def stops_to_call(finish_reason: Any) -> bool:
+    return finish_reason is not None and bool(_STOPS_TO_CALL.fullmatch(str(finish_reason)))
+
+
+def _calls(body: Any, repairs: set[str]) -> Content:
+    """Under the role of a call stands its JSON, perhaps as the text of a part, in tags, or after a think block."""
+    if isinstance(body, list) and any(isinstance(part, dict) and "text" in part for part in body):
+        body = read_text(body)
+    words = ""
+    if isinstance(body, str) and not body.lstrip().startswith(("{", "[")):
+        if tagged := _TAGGED_CALL.findall(body):
+            words, body = _TAGGED_CALL.sub("", body), tagged
+        elif thought := _LEADING_THOUGHT.match(body):
+            words, body = thought[0], body[thought.end() :]
+    return Content(words=[words.strip()] if words.strip() else [], calls=read_calls(body, repairs))
 
 
 def _results(message: Json, body: Any, repairs: set[str]) -> Content:

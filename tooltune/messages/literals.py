@@ -5,16 +5,16 @@ import json
 import math
 import re
 import warnings
-from contextlib import suppress
 from typing import Any
 
 from tooltune.messages.faults import MAX_DEPTH, BadRecord, too_deep
 
 MAX_RECORD_CHARS = 32 * 2**20
+# Noncharacters, which mark where half of a surrogate pair stood in text that had to be UTF-8.
+HALF_PAIR = "\ufdef\ufdd7"
 # The lenient parsers are slow and build large trees, so they get less.
 _MAX_JSON5_CHARS = 20_000
 _MAX_PYTHON_CHARS = 2**20
-_STRING = re.compile(r"""('[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+")""")
 _FOREIGN_ESCAPE = re.compile(r"""\\[^"'/bfnrtu\n]""")
 
 
@@ -42,51 +42,28 @@ def check_value(value: Any) -> Any:
     raise too_deep()
 
 
-def _unique_keys(pairs: Any) -> dict[str, Any]:
+def repeated_key() -> BadRecord:
+    return BadRecord("repeated_key", "one key has two values")
+
+
+def unique_keys(pairs: Any) -> dict[str, Any]:
     value = dict(pairs)
     if len(value) < len(pairs) and any(value[key] != item for key, item in pairs):
-        raise BadRecord("repeated_key", "one key has two values")
+        raise repeated_key()
     return value
 
 
-DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_unique_keys)
+DECODER = json.JSONDecoder(strict=False, object_pairs_hook=unique_keys)
 
 
-def _plain(node: ast.expr) -> Any:
-    if isinstance(node, ast.Constant):
-        return node.value
-    if isinstance(node, ast.List | ast.Tuple):
-        return [_plain(item) for item in node.elts]
-    if isinstance(node, ast.Dict):
-        keys = [key and _plain(key) for key in node.keys]
-        if all(isinstance(key, str) for key in keys):
-            return _unique_keys(list(zip(keys, map(_plain, node.values), strict=True)))
-    if isinstance(node, ast.UnaryOp):
-        return ast.literal_eval(node)
-    raise ValueError("not a literal")
-
-
-def _as_json(text: str) -> str:
-    """Rewrites the usual Python repr as JSON, which parses several times faster."""
-    pieces = _STRING.split(text)
-    between = "\0".join(pieces[::2]).replace("True", "true").replace("False", "false").replace("None", "null")
-    pieces[::2] = between.split("\0")
-    pieces[1::2] = [
-        json.dumps(ast.literal_eval(each)) if "\\" in each else '"' + each[1:-1].replace('"', '\\"') + '"'
-        for each in pieces[1::2]
-    ]
-    return "".join(pieces)
-
-
-def python_literal(text: str) -> Any:
-    """The value of a Python repr that JSON could also hold."""
-    if len(text) > _MAX_PYTHON_CHARS:
+def python_literal(text: str | ast.expr) -> Any:
+    """The value of a Python literal that JSON could also hold. Tuples become lists."""
+    if isinstance(text, str) and len(text) > _MAX_PYTHON_CHARS:
         raise BadRecord("too_large", f"a Python literal over the limit of {_MAX_PYTHON_CHARS:,} characters")
     try:
         with warnings.catch_warnings(action="ignore"):
-            with suppress(ValueError):
-                return check_value(DECODER.decode(_as_json(text)))
-            return check_value(_plain(ast.parse(text.strip(), mode="eval").body))
+            value = ast.literal_eval(text.strip() if isinstance(text, str) else text)
+        return check_value(json.loads(json.dumps(value, ensure_ascii=False)))
     except (SyntaxError, TypeError, MemoryError, RecursionError) as error:
         raise ValueError(str(error)) from error
 
@@ -112,7 +89,7 @@ def _almost_json(text: str) -> Any:
     # JSON5 would silently drop the backslash of an escape that it does not know, as in a regex.
     if len(text) <= _MAX_JSON5_CHARS and not _FOREIGN_ESCAPE.search(text.replace("\\\\", "")):
         try:
-            return check_value(json5.loads(text, object_pairs_hook=_unique_keys))
+            return check_value(json5.loads(text, object_pairs_hook=unique_keys))
         except ValueError:
             pass
     return python_literal(text)

@@ -35,17 +35,17 @@ class Content:
 _IGNORED = frozenset(
     {
         *("type", "id", "index", "status", "metadata", "extras", "_meta", "cache_control", "parsed"),
-        *("annotations", "citations", "logprobs"),
+        *("annotations", "citations", "logprobs", "providerOptions", "providerMetadata"),
         *("signature", "thoughtSignature", "thought_signature", "encrypted_content"),
     }
 )
 _TEXT_KEYS = ("text", "content", "value", "refusal")
 _THOUGHT_KEYS = ("thinking", "reasoning", "content", "text", "value", "summary")
 _RESULT_KEYS = ("content", "response", "result", "output")
-_RESULT_IDS = ("tool_use_id", "toolUseId", "call_id", "id")
+_RESULT_IDS = ("tool_use_id", "toolUseId", "call_id", "toolCallId", "id")
 _KNOWN_IN_TEXT = _IGNORED | {*_TEXT_KEYS, "thought"}
 _KNOWN_IN_THOUGHT = _IGNORED | {*_THOUGHT_KEYS}
-_KNOWN_IN_RESULT = _IGNORED | {*_RESULT_KEYS, *_RESULT_IDS, "name", "is_error", "caller"}
+_KNOWN_IN_RESULT = _IGNORED | {*_RESULT_KEYS, *_RESULT_IDS, "name", "toolName", "is_error", "isError", "caller"}
 _TEXT_KINDS = ("text", "input_text", "output_text", "summary_text", "reasoning_text", "refusal")
 _MEDIA = frozenset(
     {
@@ -169,8 +169,21 @@ def _call(part: Json, content: Content, repairs: set[str]) -> None:
 def _result(part: Json, content: Content, repairs: set[str]) -> None:
     refuse_unknown(part, _KNOWN_IN_RESULT, "a result")
     text = read_result(first_of(part, *_RESULT_KEYS))
-    failed = bool(part.get("is_error")) or part.get("status") == "error"
-    content.results.append(Result(text, first_of(part, *_RESULT_IDS), part.get("name"), failed))
+    failed = bool(first_of(part, "is_error", "isError")) or part.get("status") == "error"
+    content.results.append(Result(text, first_of(part, *_RESULT_IDS), first_of(part, "name", "toolName"), failed))
+
+
+def _vercel_result(part: Json, content: Content, repairs: set[str]) -> None:
+    """The AI SDK wraps a result with its type: text, json, content, or an error of one of those."""
+    output = part.get("output")
+    if isinstance(output, dict) and {"type", "value"} <= output.keys() <= {"type", "value", "providerOptions"}:
+        part = {**part, "output": output["value"], "isError": output["type"].startswith("error")}
+    _result(part, content, repairs)
+
+
+def _dotnet_thought(part: Json, content: Content, repairs: set[str]) -> None:
+    inner = part["content"]
+    _thought({"text": inner.get("text"), "encrypted_content": inner.get("protectedData")}, content, repairs)
 
 
 def _bedrock_result(part: Json, content: Content, repairs: set[str]) -> None:
@@ -192,7 +205,9 @@ _TYPED: dict[str, _PartReader] = {
     **dict.fromkeys(_TEXT_KINDS, _words),
     **dict.fromkeys(("thinking", "reasoning"), _thought),
     "redacted_thinking": _encrypted_thought,
-    **dict.fromkeys(("tool_use", "tool_call", "tool_calls", "function_call"), _call),
+    **dict.fromkeys(("tool_use", "tool_call", "tool-call", "tool_calls", "function_call"), _call),
+    "tool-result": _vercel_result,
+    "Microsoft.Extensions.AI.TextReasoningContent": _dotnet_thought,
     **dict.fromkeys(("tool_result", "tool_call_response", "function_call_output"), _result),
 }
 _KEYED: dict[str, _PartReader] = {

@@ -30,14 +30,14 @@ def chat_turns(messages: Any) -> tuple[Turn, ...]:
     with wrong_shapes_refused():
         listed = read_list(messages, set(), "malformed_record")
         read = [read_message(_without_notes(message), set()) for message in listed]
-        return to_turns(read, set(), join_whole_messages=False)
+        return to_turns(read, set(), is_log=False)
 
 
 def responses_turns(items: Any, instructions: str | None = None) -> tuple[Turn, ...]:
     """The `input` and `instructions` of a Responses request. Raises `BadRecord`."""
     system = (Turn("system", instructions),) if instructions else ()
     with wrong_shapes_refused():
-        return system + to_turns(read_items(items, set()), set(), join_whole_messages=False)
+        return system + to_turns(read_items(items, set()), set(), is_log=False)
 
 
 def _without_notes(message: Json) -> Json:

@@ -20,7 +20,7 @@ def read_items(value: Any, repairs: set[str]) -> list[Message]:
 
 def _item(item: Json, repairs: set[str]) -> Message:
     kind = item.get("type") or "message"
-    if kind == "message":
+    if kind == "message" or (kind not in _ROLE_OF_ITEM and "role" in item):
         message = read_message(item, repairs)
     elif kind in _ROLE_OF_ITEM:
         message = Message(_ROLE_OF_ITEM[kind], read_content(item, repairs))

@@ -23,7 +23,7 @@ _SCHEMA_KEYS = (
 _IGNORED = {
     *("annotations", "_meta", "meta", "metadata", "execution", "cache_control"),
     *("outputSchema", "output_schema", "response", "responses", "returns", "results"),
-    *("responseJsonSchema", "response_json_schema"),
+    *("responseJsonSchema", "response_json_schema", "providerOptions", "options"),
 }
 # Gemini names a tool that Google runs by its key alone.
 _GOOGLE_TOOLS = {"googlesearch", "googlesearchretrieval", "googlemaps", "codeexecution", "urlcontext", "retrieval"}

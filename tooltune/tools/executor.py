@@ -9,6 +9,7 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from tooltune.errors import UsageError
+from tooltune.redaction import MAX_TEXT_CHARS, VAULT
 from tooltune.trace import Call, Json, Tool
 
 # Imports and downloads make a start slower than any call, so it gets at least this long.
@@ -81,12 +82,15 @@ class Provider(Protocol):
 
 
 class Executor:
-    """`timeout` is for one call, in seconds."""
+    """The tools of some files and servers, with stand-ins for the secrets in their schemas.
+
+    `timeout` is for one call, in seconds.
+    """
 
     def __init__(self, providers: Sequence[Provider], timeout: float | None) -> None:
         self.providers = providers
         self.timeout = timeout
-        self.tools = tuple(tool for provider in providers for tool in provider.tools)
+        self.tools = VAULT.hide_in_tools(tool for provider in providers for tool in provider.tools)
         self.read_only = frozenset(name for provider in providers for name in provider.read_only)
         self.has_check = any(provider.has_check for provider in providers)
         self.fingerprint = [provider.fingerprint for provider in providers]
@@ -95,7 +99,10 @@ class Executor:
 
 
 class Session:
-    """The tools in a fresh state. A file or server is started when it is first needed."""
+    """The tools in a fresh state. A file or server is started when it is first needed.
+
+    Secrets stay on the tools' side: a result has stand-ins for them, and a call's stand-ins are turned back.
+    """
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -108,15 +115,18 @@ class Session:
         if provider is None:
             return error_result(no_such_tool(call.name, self._provider_of))
         try:
-            return self._connection(provider).call(call)
-        except ToolsBroke:
+            result = self._connection(provider).call(Call(call.name, VAULT.reveal(call.arguments)))
+        except ToolsBroke as broke:
             self.close()
-            raise
+            raise ToolsBroke(VAULT.hide(str(broke))) from None
+        if len(result.text) > MAX_TEXT_CHARS:
+            return error_result(f"too_long: {len(result.text):,} characters, over the limit of {MAX_TEXT_CHARS:,}")
+        return Result(VAULT.hide(result.text, self._executor.tools), result.failed)
 
     def check(self, task: Json) -> bool | None:
         """The tools' own verdict on the state in which an attempt left them, if they have one."""
         provider = next((provider for provider in self._executor.providers if provider.has_check), None)
-        return self._connection(provider).check(task) if provider else None
+        return self._connection(provider).check(VAULT.reveal(task)) if provider else None
 
     def close(self) -> None:
         while self._connections:

@@ -3,12 +3,14 @@
 import json
 import re
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
 from tooltune.data_prep.tool_lists import Offered
 from tooltune.files import digest, dumps
+from tooltune.redaction import VAULT
 from tooltune.teaching.generate import prompts
 from tooltune.teaching.generate.arguments import Argument, arguments_of
 from tooltune.teaching.generate.journal import Journal
@@ -78,7 +80,11 @@ class Toolbox:
         if "broke" in saved:
             self.breakdowns.append(saved["broke"])
             return None
-        return Action(call, saved["result"], saved["failed"] or reads_as_error(saved["result"]))
+        if call.name in self.read_only and VAULT.has_forgotten(saved["result"]):
+            with suppress(ToolsBroke):  # The journal has only the stand-in, and a later call may need the secret.
+                self._session.call(call)
+        text = VAULT.hide(saved["result"], self.tools.values())  # An older journal has the secret itself.
+        return Action(call, text, saved["failed"] or reads_as_error(text))
 
 
 def redrawn(value: Any, rng: Random) -> Any:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from tooltune.data_prep.join import Spill
 from tooltune.data_prep.ledger import Record
 from tooltune.data_prep.readers.bodies import is_list_of_objects
+from tooltune.data_prep.readers.join import Spill
 from tooltune.data_prep.readers.logs import REQUEST_KEYS, RESPONSE_KEYS, sides
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import unpack

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tooltune.data_prep.containers import READ_SUFFIXES
-from tooltune.data_prep.splits import Choice, card_patterns
+from tooltune.data_prep.sources.splits import Choice, card_patterns
 from tooltune.errors import UsageError, first_line
 
 _CARD = "README.md"

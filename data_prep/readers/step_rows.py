@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from tooltune.data_prep.join import Spill, Step, join_steps
 from tooltune.data_prep.ledger import Draft, Ledger, Record
 from tooltune.data_prep.readers import toolbench
 from tooltune.data_prep.readers.bodies import refuse_unread
 from tooltune.data_prep.readers.common import check_order
+from tooltune.data_prep.readers.join import Spill, Step, join_steps
 from tooltune.data_prep.readers.sharegpt import conversation
 from tooltune.messages.chat import read_message
 from tooltune.messages.faults import Dropped, attempt

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tooltune.data_prep import hub, splits
 from tooltune.data_prep.containers import READ_SUFFIXES, is_archive_name
-from tooltune.data_prep.rows import is_rows, save_rows
-from tooltune.data_prep.splits import Choice
+from tooltune.data_prep.sources import hub, splits
+from tooltune.data_prep.sources.rows import is_rows, save_rows
+from tooltune.data_prep.sources.splits import Choice
 from tooltune.errors import UsageError
 from tooltune.files import cache_dir, write_jsonl
 

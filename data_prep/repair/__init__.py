@@ -3,9 +3,9 @@
 import re
 from dataclasses import replace
 
-from tooltune.data_prep.fitting import fit
 from tooltune.data_prep.ledger import Draft, Ledger
-from tooltune.data_prep.notations import is_call_as_text
+from tooltune.data_prep.repair.fitting import fit
+from tooltune.data_prep.repair.notations import is_call_as_text
 from tooltune.messages.faults import BadRecord, wrong_shapes_refused
 from tooltune.schema import make_tool, violation
 from tooltune.trace import Call, Tool, Turn

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from tooltune.errors import UsageError
 
@@ -13,6 +14,7 @@ OTHER_SPLIT = "other_split"
 
 _HELD_OUT_NAME = re.compile(r"(?:test|testing|val|valid|validation|dev|eval|evaluation|heldout|holdout)(?:set)?")
 _TRAIN_NAME = re.compile(r"train(?:ing)?(?:set)?")
+_SPLIT_FIELDS = ("split", "data_split", "dataset_split", "partition")
 # Seal-Tools keeps its tools beside its splits.
 _TOOL_FILE = "tool.jsonl"
 
@@ -35,6 +37,15 @@ def is_held_out(name: str) -> bool:
         if any(map(_HELD_OUT_NAME.fullmatch, _words(part))):
             return True
     return False
+
+
+def split_of(row: Any) -> str | None:
+    """The split that a row names in a field of its own."""
+    if not isinstance(row, dict):
+        return None
+    places = [row, row["metadata"]] if isinstance(row.get("metadata"), dict) else [row]
+    names = (place.get(key) for place in places for key in _SPLIT_FIELDS)
+    return next((name.strip() for name in names if isinstance(name, str) and 0 < len(name.strip()) < 40), None)
 
 
 def _has_word(name: str, word: str) -> bool:
