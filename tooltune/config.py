@@ -154,6 +154,14 @@ class EvalConfig:
     tasks: Any = None
     tools: str | None = None
     tool_timeout: float = 30.0
+    run_tools: bool = False
+    isolated: bool = False
+    reset: str | None = None
+    judge: str | None = None
+    judge_url: str | None = None
+    judge_key_env: str = "OPENAI_API_KEY"
+    user: str = "scripted"
+    prompt: str = "tooltune"
     attempts: int = 1
     temperature: float = 0.7
     # None follows `enabled`.
@@ -178,8 +186,18 @@ class EvalConfig:
         _positive(eval__max_new_tokens=self.max_new_tokens, eval__batch_size=self.batch_size)
         _positive(eval__attempts=self.attempts, eval__temperature=self.temperature)
         _positive(eval__tool_timeout=self.tool_timeout)
-        needs_tasks = self.tools is not None or self.attempts > 1
-        _check(bool(self.tasks) or not needs_tasks, "eval.tools and eval.attempts are for tasks. Pass eval.tasks=FILE.")
+        _one_of("eval.user", self.user, "scripted", "simulated")
+        _one_of("eval.prompt", self.prompt, "tooltune", "leaderboard")
+        for_tasks = self.tools or self.judge or self.attempts > 1
+        _check(self.tasks or not for_tasks, "eval.tools, judge and attempts are for tasks. Pass eval.tasks=FILE.")
+        for_tools = self.run_tools or self.isolated or self.reset
+        _check(bool(self.tools) or not for_tools, "eval.run_tools, isolated and reset need tools. Pass eval.tools.")
+        for_judge = self.judge_url or self.user == "simulated"
+        _check(bool(self.judge) or not for_judge, "eval.judge_url and eval.user=simulated need eval.judge=MODEL.")
+        url = self.judge_url or "http://"
+        is_plain = url.startswith(("http://", "https://")) and not set(url) & set("@?")
+        _check(is_plain, "eval.judge_url must start with http(s)://, and hold no password or query.")
+        _check(self.judge_key_env.isidentifier(), "eval.judge_key_env names a variable. It is not the key.")
 
 
 @dataclass
