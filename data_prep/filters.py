@@ -10,7 +10,7 @@ from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.files import dumps
 from tooltune.messages.faults import Dropped
 from tooltune.similarity import OverlapIndex, words
-from tooltune.tools.executor import reads_as_error
+from tooltune.tools.results import is_error
 from tooltune.trace import Call, Trace, Turn
 
 # The share of word pairs in common from which two queries count as the same.
@@ -43,7 +43,7 @@ def _repeating(trace: Trace) -> Iterator[int]:
 def _failing(trace: Trace) -> Iterator[int]:
     for index, turn in enumerate(trace.turns):
         results = trace.turns[index + 1 : index + 1 + len(turn.calls)]
-        if any(result.role == "tool" and (result.failed or reads_as_error(result.content)) for result in results):
+        if any(result.role == "tool" and is_error(result.content, result.failed) for result in results):
             yield index
 
 

@@ -1,6 +1,5 @@
 """Runs calls on the tools that the user named, wherever those live."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,9 +13,6 @@ from tooltune.trace import Call, Json, Tool
 
 # Imports and downloads make a start slower than any call, so it gets at least this long.
 START_SECONDS = 60.0
-_ERROR = re.compile(
-    r"""\s*(\{\s*["']error["']\s*:\s*(?!["']{2}|null|None|false|\s)|(error|exception|traceback)\b)""", re.I
-)
 
 
 @dataclass(frozen=True)
@@ -29,11 +25,6 @@ class Result:
 
 def error_result(problem: str) -> Result:
     return Result(f"Error: {problem}", failed=True)
-
-
-def reads_as_error(result: str) -> bool:
-    """Many tools return their error as they would a result."""
-    return bool(_ERROR.match(result))
 
 
 def output_schemas_in(listed: Iterable[object]) -> dict[str, Json]:
@@ -54,6 +45,10 @@ def describe_tool_error(error: Exception) -> str:
 
 class ToolsBroke(Exception):
     """A process or a server hung, died or did not start. Its state is lost."""
+
+
+class ToolsDown(ToolsBroke):
+    """The tools did not start, so no call is to blame."""
 
 
 class Connection(Protocol):
@@ -135,5 +130,8 @@ class Session:
 
     def _connection(self, provider: Provider) -> Connection:
         if provider not in self._connections:
-            self._connections[provider] = provider.connect(self._executor.timeout)
+            try:
+                self._connections[provider] = provider.connect(self._executor.timeout)
+            except ToolsBroke as broke:
+                raise ToolsDown(str(broke)) from broke
         return self._connections[provider]

@@ -15,7 +15,7 @@ from tooltune.files import file_digest
 from tooltune.messages import request_tools
 from tooltune.tools import contents
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke
-from tooltune.tools.startup import RESET_FLAG, ToolsDown, code_revision
+from tooltune.tools.startup import HOST, RESET_FLAG, code_revision
 from tooltune.trace import Call, Json
 
 # What a process gets to end by itself, and flush what it has written.
@@ -24,7 +24,7 @@ _EXIT_SECONDS = 2
 
 def host_command(file: str) -> list[str]:
     place = file if file == "calculator" else str(Path(file).expanduser().resolve())
-    return [sys.executable, "-m", "tooltune.tools.host", place]
+    return [sys.executable, "-m", HOST, place]
 
 
 class PythonFile:
@@ -77,10 +77,8 @@ class _Process:
         self._is_busy = True
         try:
             self._answer("while it started", timeout and max(timeout, START_SECONDS))
-        except BaseException as error:
+        except BaseException:
             self.close()
-            if isinstance(error, ToolsBroke):
-                raise ToolsDown(str(error)) from error
             raise
 
     def call(self, call: Call) -> Result:

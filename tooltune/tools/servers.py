@@ -7,6 +7,8 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, asynccontextmanager
+from copy import copy
+from dataclasses import replace
 from http import HTTPStatus
 from typing import IO, Any, TextIO, TypeVar, cast
 
@@ -21,6 +23,7 @@ from tooltune.files import digest, dumps
 from tooltune.messages import request_tools
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result, output_schemas_in
 from tooltune.tools.mcp_config import Command, HttpAddress, ServerEntry
+from tooltune.tools.startup import HOST, RESET_FLAG, code_revision
 from tooltune.trace import Call, Json
 
 T = TypeVar("T")
@@ -57,9 +60,22 @@ class McpServer:
         self.output_schemas = output_schemas_in(entries)
         self.read_only = frozenset(tool.name for tool in listed if tool.annotations and tool.annotations.read_only_hint)
         self.fingerprint = digest([name, [tool.as_written() for tool in self.tools], sorted(self.read_only)])
+        self.revision = _revision(entry.address)
+
+    def resetting(self) -> "McpServer":
+        other = copy(self)
+        if isinstance(self._address, Command) and HOST in self._address.words:
+            other._address = replace(self._address, words=[*self._address.words, RESET_FLAG])
+        return other
 
     def connect(self, timeout: float | None) -> "_Connection":
         return _Connection(self.name, self._address, timeout)
+
+
+def _revision(address: Command | HttpAddress) -> str | None:
+    if isinstance(address, HttpAddress) or not (code := code_revision(address.words, address.cwd)):
+        return None
+    return digest([code, {key: value for key, value in address.env.items() if os.environ.get(key) != value}])
 
 
 @asynccontextmanager

@@ -10,7 +10,7 @@ from tooltune.envs.reference import RecordedCall, user_turns
 from tooltune.errors import UsageError
 from tooltune.teaching.generate.text import fields, mentions
 from tooltune.teaching.generate.toolbox import Action, Toolbox
-from tooltune.tools.executor import reads_as_error
+from tooltune.tools.results import is_error
 from tooltune.trace import Trace, Turn
 
 log = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ def _read(trace: Trace, toolbox: Toolbox, seeds: Seeds) -> None:
 
 def _action(recorded: RecordedCall) -> Action:
     result = recorded.result or Turn("tool")
-    return Action(recorded.call, result.content, result.failed or reads_as_error(result.content))
+    return Action(recorded.call, result.content, is_error(result.content, result.failed))
 
 
 def _links(action: Action, earlier: list[Action], words: str) -> Iterator[Link]:

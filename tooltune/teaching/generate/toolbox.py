@@ -16,7 +16,8 @@ from tooltune.teaching.generate.arguments import Argument, arguments_of
 from tooltune.teaching.generate.journal import Journal
 from tooltune.teaching.generate.teacher import Asking, ask_for_value
 from tooltune.teaching.generate.text import as_text, fields, identifiers, leaves, swapped
-from tooltune.tools.executor import Session, ToolsBroke, reads_as_error
+from tooltune.tools.executor import Session, ToolsBroke
+from tooltune.tools.results import is_error
 from tooltune.trace import Call
 
 
@@ -60,7 +61,7 @@ class Toolbox:
             return Action(call, _imitated(rng.choice(examples), call, rng), simulated=True)
         question = prompts.for_result(self.tools[call.name], call, self._output_schemas.get(call.name), occasion)
         value = yield from ask_for_value(question)
-        if not value or reads_as_error(dumps(value)):
+        if not value or is_error(dumps(value)):
             return None
         if list(value) == ["result"]:  # How MCP wraps a result that is no object.
             value = value["result"]
@@ -84,7 +85,7 @@ class Toolbox:
             with suppress(ToolsBroke):  # The journal has only the stand-in, and a later call may need the secret.
                 self._session.call(call)
         text = VAULT.hide(saved["result"], self.tools.values())  # An older journal has the secret itself.
-        return Action(call, text, saved["failed"] or reads_as_error(text))
+        return Action(call, text, is_error(text, saved["failed"]))
 
 
 def redrawn(value: Any, rng: Random) -> Any:
