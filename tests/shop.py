@@ -111,7 +111,7 @@ def say(words):
 
 def right_reply(last_words, last_call=None):
     """What a good model does after this message. `last_call` is the tool whose result it is."""
-    if last_call == "order":
+    if last_call == "order" and "order_id" in last_words:
         return call("pay", order_id=json.loads(last_words)["order_id"])
     if last_call:
         return say("Done.")

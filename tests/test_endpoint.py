@@ -44,7 +44,7 @@ def right(body, _headers=None):
     return call_for(asked(body))
 
 
-def test_failures_count_as_wrong_are_listed_and_are_tried_again(score, monkeypatch):
+def test_failed_requests_leave_no_score_and_are_tried_again(score, monkeypatch):
     broken = {"8", "9"}
     places = threading.Semaphore(3)
 
@@ -60,8 +60,8 @@ def test_failures_count_as_wrong_are_listed_and_are_tried_again(score, monkeypat
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     words = ["eval.endpoint.retries=0", "eval.endpoint.concurrency=3"]
     with standins.chat_endpoint(answer) as url:
-        result = score(url, *words, count=10)
-        assert "60.0" in result.out and "8:city8#1, 9:city9#1" in result.err
+        result = score(url, *words, count=10, code=1)
+        assert "2 of 10 items got no reply" in result.err and not tiny.metrics("e")["evals"]
         assert not any(KEY.encode() in file.read_bytes() for file in Path("e").rglob("*") if file.is_file())
         broken.clear()
         assert "80.0" in score(url, *words, count=10).out
@@ -117,7 +117,7 @@ def test_a_limit_that_is_too_high_for_one_item_fails_only_that_item(score):
         return right(body) if "max_tokens" in body else call_for("no limit was sent")
 
     with standins.chat_endpoint(answer) as url:
-        score(url, "eval.endpoint.concurrency=1", count=3)
+        score(url, "eval.endpoint.concurrency=1", count=100)
     assert tiny.metrics("e")["evals"][0]["categories"]["own"]["errors"] == {"failed": 1}
 
 

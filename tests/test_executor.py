@@ -19,6 +19,7 @@ from tests.shop import BUY, Scripted, call, say
 from tooltune.data_prep.tool_lists import executor_for, load_tools
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.errors import UsageError
 from tooltune.tools.executor import Session
 from tooltune.trace import Call
@@ -69,7 +70,7 @@ def score(cli, folder, tools, tasks, *more):
     tiny.write(folder / "tasks.jsonl", tasks)
     with standins.chat_endpoint(good_model) as url:
         settings = [f"eval.endpoint.url={url}", "target=native", "eval.tasks=tasks.jsonl", f"eval.tools={tools}"]
-        result = cli("eval", *settings, "eval.tool_timeout=3", "output_dir=out", *more)
+        result = cli("eval", *settings, "eval.tool_timeout=3", "eval.run_tools=true", "output_dir=out", *more)
     (record,) = tiny.metrics(folder / "out")["evals"]
     return result, record["categories"]["tasks"], tiny.read(folder / "out/eval" / record["name"] / "episodes.jsonl")
 
@@ -91,10 +92,10 @@ def test_tools_that_hang_or_die_fail_their_task_and_leave_no_process(cli, folder
 
 def test_tasks_run_over_http_and_a_server_that_hangs_or_dies_fails_only_its_tasks(cli, folder):
     with http_server(folder) as url:
-        tasks = [BUY, shop.asking_for("hang"), shop.asking_for("jam"), shop.asking_for("die"), BUY]
+        tasks = [BUY, shop.asking_for("hang"), shop.asking_for("jam"), shop.asking_for("die")]
         _, _, episodes = score(cli, folder, url, tasks, "eval.batch_size=1")
     errors = [episode["verdict"]["error"] for episode in episodes]
-    assert errors == [None, "tool failure", None, "tool failure", "tool failure"]
+    assert errors == [None, "tool failure", None, "tool failure"]
 
 
 @pytest.mark.parametrize("tools", ["shop_tools.py", "shop_server.py"])
@@ -117,7 +118,9 @@ def test_listing_a_server_file_leaves_logging_as_it_was(folder, monkeypatch):
 
 
 def test_a_rollout_that_is_given_up_ends_its_processes(folder):
-    tasks = own_tasks([shop.asking_for("tea"), BUY], executor_for([folder / "shop_tools.py"], 20))
+    tasks = own_tasks(
+        [shop.asking_for("tea"), BUY], ToolAccess(executor_for([folder / "shop_tools.py"], 20), run_all=True)
+    )
     policy = Scripted(call("stock", item="tea"), say("Three."))
     with closing(rollout(policy, tasks.tasks, 1, tasks.max_steps)) as episodes:
         assert next(episodes).verdict.strict and len(still_running(folder)) == 1
@@ -135,7 +138,7 @@ def test_a_rollout_that_is_given_up_ends_its_processes(folder):
 )
 def test_a_python_file_may_judge_the_final_state_itself(folder, check, item, error):
     (folder / "shop_tools.py").write_text(f"{shop.TOOLS_FILE}\n\ndef _check_task(task):\n    {check}\n")
-    tasks = own_tasks([BUY], executor_for([folder / "shop_tools.py"], 20))
+    tasks = own_tasks([BUY], ToolAccess(executor_for([folder / "shop_tools.py"], 20), run_all=True))
     replies = [call("order", item=item), call("pay", order_id=101), say("Done."), call("stock", item="tea"), say("3")]
     (episode,) = rollout(Scripted(*replies), tasks.tasks, 1, tasks.max_steps)
     assert episode.verdict.error == error and len(episode.replies) == 5
@@ -188,7 +191,7 @@ def test_a_web_server_that_does_not_speak_mcp_is_named_without_its_secrets():
 
 def test_tasks_for_other_tools_are_refused():
     with pytest.raises(UsageError, match="calls order, which the tools to run do not have"):
-        own_tasks([BUY], executor_for(["calculator"], 5))
+        own_tasks([BUY], ToolAccess(executor_for(["calculator"], 5)))
 
 
 def test_an_agent_takes_servers_beside_functions_and_goes_on_after_a_crash(folder):

@@ -15,6 +15,7 @@ from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.tool_lists import executor_for, load_tools
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.teaching.generate.plan import Kind
 from tooltune.trace import Reply, Turn
 
@@ -116,7 +117,7 @@ def test_with_real_results_each_task_passes_when_its_reference_is_played_on_the_
     executor = executor_for(["garden.py"], 30)
     for task in tasks_at("out.tasks.jsonl", None):
         script = [Reply("", turn.calls, turn.content) for turn in task.turns if turn.role == "assistant"]
-        tasks = own_tasks([task], executor)
+        tasks = own_tasks([task], ToolAccess(executor, run_all=True))
         assert next(rollout(shop.Scripted(*script), tasks.tasks, 1, tasks.max_steps)).verdict.strict
 
 

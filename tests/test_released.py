@@ -55,7 +55,7 @@ def test_traces_are_read_back_whole():
 @pytest.mark.parametrize("source", ADAPTERS)
 def test_an_adapter_scores_the_same_under_the_same_name(stored, cli, source):
     cli("eval", source, *OWN, "output_dir=again")
-    assert predictions("again") == predictions(f"scores/{source}")
+    assert_holds(predictions("again"), predictions(f"scores/{source}"))
     assert_holds(tiny.metrics("again")["evals"], tiny.metrics(f"scores/{source}")["evals"])
 
 

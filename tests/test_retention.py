@@ -10,9 +10,11 @@ from peft import PeftModel
 
 from tests import tiny
 from tests.shop import call, say
+from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.synth import rehearsal
 from tooltune.envs import bfcl
 from tooltune.evaluation import retention
+from tooltune.evaluation.conventions import answered_by_a_call
 from tooltune.generation.local import LocalPolicy
 from tooltune.similarity import words
 from tooltune.trace import Call, Reply
@@ -24,6 +26,7 @@ class Able:
     def __init__(self):
         self.forgets = False
         self.thought = ""
+        self.words = "In my own words."
         self.limits = set()
         self.asked = []
         known = [trace for trace in islice(rehearsal.rehearsals([], 0), 200) if "parallel" not in trace.id]
@@ -44,7 +47,7 @@ class Able:
             elif self.calls.get(question):
                 yield index, Reply("call", self.calls[question], thought=self.thought)
             else:
-                yield index, say("In my own words.")
+                yield index, say(self.words)
 
 
 @pytest.fixture
@@ -127,3 +130,29 @@ def test_the_own_tools_recipe_takes_the_form_of_any_model(cli, lessons, tmp_path
     assert json.loads(Path("run/adapter/tooltune.json").read_text())["target"]["name"] == target
     assert tiny.read("run/eval/tasks-epoch-1/episodes.jsonl")[0]["ending"] == "done"
     cli("train", "own-tools", "resume=run")
+
+
+def test_replay_never_keeps_a_claim_that_something_was_done_without_a_call(cli, short, able):
+    able.words = "Done, I did it."
+    cli(*short, "data.replay=0.8", "eval.retention=false", "output_dir=run")
+    assert tiny.read("run/replay.jsonl") and able.words not in Path("run/replay.jsonl").read_text()
+
+
+def test_no_probe_or_replayed_example_contradicts_data_that_answers_courtesies_with_a_call(cli, short, able):
+    tools = [tiny.WEATHER, tiny.tool("thank_you"), tiny.tool("welcome")]
+    said = {"Much obliged": "thank_you", "Hello there": "welcome"}
+    tiny.write("own.jsonl", [tiny.trace(tools, tiny.user(text), tiny.calls((name, {}))) for text, name in said.items()])
+    cli(*short, "data.path=own.jsonl", "data.replay=0.9", "output_dir=run")
+    assert {row["id"].rpartition("-")[2] for row in tiny.read("run/replay.jsonl")} <= {
+        "single",
+        "no_fit",
+        "no_fit_mended",
+    }
+    checked = next(each for each in tiny.metrics("run")["evals"] if each["name"] == "retention-best")
+    assert set(checked["categories"]) == {"simple_python", "parallel", "irrelevance"}
+
+
+@pytest.mark.parametrize("name, kinds", [("banking", 3), ("gitara", 0), ("massive-iot", 0)])
+def test_only_real_data_with_such_tools_loses_its_probes(real_data, name, kinds):
+    folder = real_data / "own-tools" / name
+    assert len(answered_by_a_call(tasks_at(str(folder / "train.jsonl"), str(folder / "tools.json")))) == kinds

@@ -11,6 +11,7 @@ from tooltune.data_prep.tool_lists import executor_for
 from tooltune.envs import bfcl
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.generation.local import LocalPolicy
 from tooltune.teaching.lessons import Lessons
 from tooltune.trace import Reply, Turn
@@ -22,7 +23,7 @@ RIGHT = [ORDER, PAY, say("Mine."), STOCK, say("Three.")]
 
 
 def lessons_of(*scripts, task=BUY, executor=None):
-    tasks = own_tasks([task], executor)
+    tasks = own_tasks([task], executor and ToolAccess(executor, run_all=True))
     episodes = [next(rollout(Scripted(*script), tasks.tasks, 1, tasks.max_steps)) for script in scripts]
     lessons = Lessons()
     lessons.learn_from(task, [replace(episode, attempt=number) for number, episode in enumerate(episodes)])

@@ -61,7 +61,7 @@ def test_broken_output_passes_irrelevance_only_officially(cli):
         '[{"name":"kiln","arguments":{}}]',
         '[{"name":"__answer__","arguments":{"text":"No."}}]',
     ]
-    tiny.write("p.jsonl", [{"id": "irrelevance_1", "text": text} for text in texts])
+    tiny.write("p.jsonl", [{"id": f"irrelevance_{number}", "text": text} for number, text in enumerate(texts)])
     out = cli("score", "p.jsonl", "-o", "v.jsonl", "--target", "json").out
     verdicts = [(row["valid"], row["strict"], row["error"]) for row in tiny.read("v.jsonl")]
     assert verdicts == [

@@ -8,10 +8,8 @@ from tests import shop, tiny
 from tests.shop import BUY, Scripted, call, say
 from tests.tiny import calls, user
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.envs import predictions
 from tooltune.envs.journal import EpisodeJournal
 from tooltune.envs.rollout import rollout
-from tooltune.envs.scorers import steps
 from tooltune.envs.task_sets import own_tasks
 from tooltune.errors import UsageError
 from tooltune.trace import NO_TOOL_FITS, Call, Reply, Turn
@@ -108,20 +106,3 @@ def test_an_episode_is_read_back_as_it_was_saved(tmp_path, last):
     journal = EpisodeJournal(tmp_path / "episodes.jsonl")
     journal.append([episode])
     assert journal.reopen(own_tasks([BUY], None).tasks) == [replace(episode, replies=())]
-
-
-@pytest.mark.parametrize(
-    "text, right",
-    [
-        ("[]", False),
-        ("Thought: Nothing fits.\nAction: []", False),
-        (NO_TOOL_FITS, False),
-        ("", False),
-        ('[{"name": "__answer__", "arguments": {"text": "Bought."}}]', True),
-        ("The list is []", True),
-    ],
-)
-def test_in_step_scoring_no_tool_fits_is_wrong_where_the_trace_tells_of_a_result(text, right):
-    (item,) = [item for item in steps.benchmark([BUY], None).items if item.id.endswith("#5")]
-    verdict = steps.judge(item, predictions.from_row({"calls": [], "text": text}))
-    assert verdict.error == (None if right else "no answer")

@@ -52,6 +52,12 @@ class Counts(Record):
     errors: dict[str, int]
     # At each task. The counts above are then of attempts.
     attempts: int = 1
+    # Of whole tasks: attempts whose calls were right, whatever their words; and unwanted calls to tools that may write.
+    calls_right: int | None = None
+    unwanted_writes: int | None = None
+    # With a judge: how often each rule of the system prompt was broken, and the attempts on which it gave no verdict.
+    violations: dict[str, int] | None = None
+    unjudged: int = 0
 
     @property
     def items(self) -> int:
@@ -86,6 +92,14 @@ class EvalRecord(Record):
     categories: dict[str, Counts]
     # Where the split is `all`: the same counts over the test items alone.
     test_part: dict[str, Counts] | None = None
+    # Where the run was trained on some of the user's items: the counts over those, and over the rest, if there are any.
+    seen: Counts | None = None
+    unseen: Counts | None = None
+    # Whose wording BFCL's tools had, who played the user, and the judge's name with what it was trusted to judge.
+    prompt: str = "tooltune"
+    user: str = "scripted"
+    judge: str | None = None
+    judged: tuple[str, ...] = ()
 
     @property
     def stage(self) -> Stage:
@@ -95,6 +109,8 @@ class EvalRecord(Record):
     @property
     def score(self) -> float:
         """The mean of the categories' strict rates, which picks the best epoch and ranks a sweep."""
+        if self.unseen:
+            return self.unseen.rate("strict")
         return fmean(counts.rate("strict") for counts in self.categories.values())
 
     @property

@@ -1,3 +1,4 @@
 categories: all
 split: all
 limit: null
+prompt: leaderboard

@@ -20,6 +20,7 @@ def generate(arguments: argparse.Namespace) -> None:
         max_tokens=arguments.max_tokens,
         thinking_tokens=arguments.thinking_tokens,
         seed=arguments.seed,
+        force=arguments.force,
     )
     if arguments.endpoint:
         source = sources.at_endpoint(

@@ -66,11 +66,13 @@ def _add_recipe_commands(commands: Commands) -> None:
 
 
 def _add_result_commands(commands: Commands) -> None:
-    score = add_command(commands, "score", "results:score", "BFCL verdicts for anyone's outputs, with no model")
+    score = add_command(commands, "score", "results:score", "verdicts for saved outputs, with no model")
     score.add_argument("predictions", type=Path, metavar="PREDICTIONS.jsonl")
     score.add_argument("-o", "--output", type=Path, metavar="VERDICTS.jsonl")
     score.add_argument("--target", choices=["json", "hybrid", "hermes"], help="parse each row's text in this format")
     score.add_argument("--trigger", default="Action:")
+    score.add_argument("--traces", metavar="FILE", help="your traces or tasks, if the outputs are not for BFCL")
+    score.add_argument("--tools", metavar="TOOLS", help="their tools, for schemas and read-only marks; none is run")
     score.add_argument("--bfcl-dir", metavar="DIR", help="a BFCL data folder, V4 or V2")
 
     report = add_command(commands, "report", "results:report", "compare runs on one HTML page")

@@ -11,6 +11,8 @@ from tooltune.teaching import sample as sampling
 def sample(arguments: argparse.Namespace) -> None:
     if not arguments.temperature >= 0 or (arguments.temperature == 0 and arguments.attempts > 1):
         raise UsageError("--temperature must be above 0, or all attempts would be the same.")
+    if not arguments.tools and (arguments.run_tools or arguments.isolated or arguments.reset):
+        raise UsageError("--run-tools, --isolated and --reset need tools. Pass --tools.")
     job = sampling.SampleJob(
         run=arguments.run,
         tasks=arguments.tasks,
@@ -23,5 +25,9 @@ def sample(arguments: argparse.Namespace) -> None:
         batch_size=arguments.batch_size,
         model=ModelConfig(dtype=arguments.dtype, trust_remote_code=arguments.trust_remote_code),
         bfcl_dir=arguments.bfcl_dir,
+        run_tools=arguments.run_tools,
+        isolated=arguments.isolated,
+        reset=arguments.reset,
+        force=arguments.force,
     )
     sampling.sample(job)

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command, count
 
+_FORCE_HELP = "replace an output that this command did not write, or that has changed since"
+
 
 def add_teaching_commands(commands: Commands) -> None:
     _add_generate(commands)
@@ -27,6 +29,7 @@ def _add_generate(commands: Commands) -> None:
     add("--max-tokens", type=count, metavar="N", help="the most that the teacher may read and write in all")
     add("--thinking-tokens", type=count, default=0, metavar="N", help="more room in each reply, to reason in")
     add("--seed", type=int, default=0)
+    add("--force", action="store_true", help=_FORCE_HELP)
     add = command.add_argument_group("a teacher at an endpoint").add_argument
     add("--endpoint", metavar="URL", help="an OpenAI-compatible one, such as http://localhost:8080/v1")
     add("--api-key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds its key")
@@ -46,7 +49,11 @@ def _add_sample(commands: Commands) -> None:
     add("tasks", metavar="TASKS", help="traces in any format that tooltune reads")
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="the distinct successes, as traces")
     add("--pairs", type=Path, metavar="FILE", help="write a pair for each failure, for method=dpo")
-    add("--tools", metavar="TOOLS", help=f"run these, and not the recorded results: {TOOLS_HELP}")
+    add("--tools", metavar="TOOLS", help=f"real tools, of which those marked read-only are run: {TOOLS_HELP}")
+    add("--run-tools", action="store_true", help="run every tool, also those that change things")
+    add("--isolated", action="store_true", help="attempts share no state, so they need not take turns")
+    add("--reset", metavar="COMMAND", help="a shell command to run before each attempt")
+    add("--force", action="store_true", help=_FORCE_HELP)
     add("--tool-timeout", type=count, default=30, metavar="SECONDS", help="for one call (default: 30)")
     add("--attempts", type=count, default=4, metavar="K", help="at each task (default: 4)")
     add("--temperature", type=float, default=1.0, help="(default: 1)")

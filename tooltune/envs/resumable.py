@@ -1,6 +1,6 @@
 """A rollout that the ranks share, that is saved as it goes, and that goes on after a stop."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +10,7 @@ from tooltune.envs.environment import Task
 from tooltune.envs.journal import Journal
 from tooltune.envs.rollout import AttemptKey, Episode, Prompting, rollout
 from tooltune.errors import Stopped
-from tooltune.generation.request import PolicySource
+from tooltune.generation.request import Policy, PolicySource
 from tooltune.ranks import Ranks
 
 
@@ -23,6 +23,10 @@ class ResumableRollout:
     max_steps: int
     prompting: Prompting
     batch_size: int
+    # Whether attempts would disturb each other. One rank then makes them all, one after the other.
+    takes_turns: bool = False
+    # The policies that environments may ask, by name.
+    others: Mapping[str, Policy] | None = None
 
     def run(self, source: PolicySource, tasks: Sequence[Task], journal: Journal, title: str) -> list[Episode]:
         """Every episode, saved or new, in the order of the tasks. Raises `Stopped` after a signal."""
@@ -34,6 +38,8 @@ class ResumableRollout:
         todo = [task for task in tasks if task.id in unfinished]
         # Whole tasks are dealt out, because the attempts at one share their prompt.
         mine = todo if source.collective else todo[ranks.rank :: ranks.size]
+        if self.takes_turns:
+            mine = todo if ranks.main else []
 
         with closing(self._play(source, mine, set(episodes))) as own_episodes:
             new = self._saved(own_episodes, journal, source.collective)
@@ -53,7 +59,10 @@ class ResumableRollout:
         with source.open() as policy:
             # Single steps hold nothing, and the policy batches them best if it sees them all.
             at_once = self.batch_size if self.max_steps > 1 else None
-            yield from rollout(policy, tasks, self.attempts, self.max_steps, self.prompting, saved, at_once)
+            at_once = 1 if self.takes_turns else at_once
+            yield from rollout(
+                policy, tasks, self.attempts, self.max_steps, self.prompting, saved, at_once, self.others
+            )
 
     def _saved(self, own_episodes: Iterator[Episode], journal: Journal, collective: bool) -> Iterator[Episode]:
         """The new episodes of all ranks, each once it is in the journal."""
@@ -65,7 +74,7 @@ class ResumableRollout:
 
     def _meet(self, own_episodes: Iterator[Episode], collective: bool) -> list[Episode]:
         """The next episodes of all ranks. A rank with none left still comes, until all are through."""
-        count = 1 if self.ranks.size == 1 else self.batch_size
+        count = 1 if self.ranks.size == 1 or self.takes_turns else self.batch_size
         mine = self.ranks.each(lambda: list(islice(own_episodes, count)))
         if collective:
             return mine

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from tooltune.envs.environment import MODEL, Ask, Asking, Task
-from tooltune.envs.verdicts import Verdict
+from tooltune.envs.verdicts import TOOLS_DOWN, Verdict
 from tooltune.files import digest
 from tooltune.formats.grammar import Constraint
 from tooltune.generation.request import Policy, Request, Sampling
@@ -50,7 +50,7 @@ class Episode:
     @property
     def is_settled(self) -> bool:
         """Not if a policy or the tools broke down. A resume tries it again."""
-        return not self.is_unanswered and self.verdict.error not in ("tool failure", "tools down")
+        return not self.is_unanswered and self.verdict.error not in ("tool failure", TOOLS_DOWN)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The tools of a task: which calls really run, and which get the result that the trace recorded."""
 
+import logging
 import subprocess
 from copy import copy
 from dataclasses import dataclass
@@ -7,15 +8,22 @@ from functools import cached_property
 
 from tooltune.envs.reference import RecordedCall
 from tooltune.errors import RunError
+from tooltune.files import digest
 from tooltune.tools.executor import START_SECONDS, Executor, Result, Session, error_result
 from tooltune.tools.startup import Restartable
 from tooltune.trace import Call, Trace
+
+log = logging.getLogger(__name__)
 
 NOT_RECORDED = "has no result for these arguments"
 
 
 class RecordedTools:
     """Runs nothing. A call gets its recorded result, and one that was not recorded gets an error."""
+
+    # The tools' own marks, and whether `check_state` may have a verdict.
+    read_only: frozenset[str] = frozenset()
+    checks_state = False
 
     def run(self, call: Call, recorded: RecordedCall | None) -> Result:
         """`recorded` is the same call in the reference, if there is one."""
@@ -43,6 +51,17 @@ class ToolAccess:
     # A shell command to run before each attempt.
     reset: str | None = None
 
+    def tell(self, permission: str) -> None:
+        """Says what will not run, or not at once. `permission` is the setting that lets every tool run."""
+        if self.withheld:
+            log.info(
+                "These tools are not marked read-only, so they get their recorded results: %s. To run them, pass %s.",
+                ", ".join(self.withheld),
+                permission,
+            )
+        if self.takes_turns:
+            log.info("Attempts may share the tools' state, so they take turns.")
+
     @property
     def writing(self) -> list[str]:
         """The tools that are not marked read-only."""
@@ -60,13 +79,21 @@ class ToolAccess:
     @property
     def takes_turns(self) -> bool:
         """One attempt's writes, and the reset before it, would disturb even an attempt that only reads."""
-        return self.run_all and not self.isolated and bool(self.writing or self.reset)
+        return not self.isolated and bool(self.reset or (self.run_all and self.writing))
 
     @property
-    def conditions(self) -> list[object]:
-        """JSON that changes when a saved attempt might go otherwise."""
-        revisions = [each.revision for each in self.executor.providers if isinstance(each, Restartable)]
-        return [revisions, self.isolated, self.reset]
+    def conditions(self) -> str:
+        """A hash that changes when a saved attempt might go otherwise."""
+        return digest([self._revisions, self.withheld, self.isolated, self.reset])[:16]
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether the tools' code may change unseen, as that of a server at an address may."""
+        return None in self._revisions
+
+    @property
+    def _revisions(self) -> list[str | None]:
+        return [each.revision if isinstance(each, Restartable) else "" for each in self.executor.providers]
 
     @cached_property
     def _resetting(self) -> Executor:
@@ -77,7 +104,7 @@ class ToolAccess:
         return executor
 
     def new_session(self) -> Session:
-        """A reset changes things too, so it needs the same permission."""
+        """A file's `_reset()` changes things too, so it needs the same permission as a tool that writes."""
         if self.reset:
             _run_reset(self.reset, max(self.executor.timeout or 0, START_SECONDS))
         return Session(self._resetting if self.run_all else self.executor)
@@ -98,6 +125,8 @@ class LiveTools(RecordedTools):
     """Runs the calls that it may. The others get their recorded results. Its methods may raise `ToolsBroke`."""
 
     def __init__(self, access: ToolAccess) -> None:
+        self.read_only = access.executor.read_only
+        self.checks_state = access.checks_state
         self._withheld = access.withheld
         self._session = access.new_session()
         self._skipped_a_write = False

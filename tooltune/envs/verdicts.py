@@ -1,6 +1,6 @@
 """What a scorer says of an episode: whether it passed, and if not, where and how it went wrong."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from tooltune.files import read_journal
@@ -8,6 +8,7 @@ from tooltune.trace import Json, Reply, Turn
 
 UNTRUE_ANSWER = "untrue answer"
 BROKEN_RULE = "broken rule"
+TOOLS_DOWN = "tools down"
 ERROR_KINDS = (
     "format",
     "no call",
@@ -30,7 +31,7 @@ ERROR_KINDS = (
     "missing result",
     "wrong number of turns",
     "tool failure",
-    "tools down",
+    TOOLS_DOWN,
     "too long",
     "cut off",
     "failed",
@@ -76,6 +77,13 @@ class Verdict:
     calls_right: bool | None = None
     unwanted_writes: int = 0
     violations: tuple[Violation, ...] = ()
+    # What the tools' own check said of their final state, if it said anything.
+    state: bool | None = None
+    # A judge was asked about it, and gave no verdict that can be read.
+    unjudged: bool = False
+
+    def failed(self, mistake: Mistake) -> "Verdict":
+        return replace(self, valid=False, strict=False, error=mistake.kind, detail=mistake.detail, mistake=mistake)
 
     def to_json(self) -> Json:
         row: Json = {
@@ -87,7 +95,9 @@ class Verdict:
         }
         if self.calls_right is not None:
             row |= {"calls_right": self.calls_right, "unwanted_writes": self.unwanted_writes}
-        optional = {"detail": self.detail, "violations": list(map(asdict, self.violations))}
+        if self.state is not None:
+            row["state"] = self.state
+        optional = {"detail": self.detail, "unjudged": self.unjudged, "violations": list(map(asdict, self.violations))}
         return row | {key: value for key, value in optional.items() if value}
 
     @classmethod
@@ -98,6 +108,7 @@ class Verdict:
             calls_right=row.get("calls_right"),
             unwanted_writes=row.get("unwanted_writes", 0),
             violations=tuple(Violation(**each) for each in row.get("violations", ())),
+            state=row.get("state"),
         )
 
 

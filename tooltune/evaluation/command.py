@@ -59,7 +59,7 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     if spec.adapter:
         policy = _UnchangedAdapter(policy, spec, subject)
     benchmarks = ranks.each(lambda: Suite(config.eval, on_cpu, config.data.tools).benchmarks(config.eval.split))
-    evaluator = ranks.each(lambda: Evaluator(config.eval, ranks))
+    evaluator = ranks.each(lambda: Evaluator(config.eval, ranks, source))
     snapshot = _snapshot(source, spec, subject)
     settings = asdict(replace(config, model=spec.model, target=spec.target))
     run = ranks.once(lambda: _results_folder(config.output_dir, source, subject, settings))

@@ -37,6 +37,8 @@ def evaluation_name(
     """`edition` is that of the prompt templates."""
     shown = [trace_text(trace) for trace in examples]
     wording = [config.guided, config.shots, config.shots_by, config.max_new_tokens, shown]
+    if config.prompt != "tooltune" and not benchmark.is_own:
+        wording.append(config.prompt)
     if isinstance(benchmark, TaskSet):
         drawn = [config.attempts, config.temperature] if benchmark.is_own and config.attempts > 1 else None
         prefix = "tasks" if benchmark.is_own else f"multi-turn-{benchmark.split}"

@@ -1,21 +1,29 @@
-"""`tooltune score`: BFCL verdicts for predictions that were made anywhere, with no model."""
+"""`tooltune score`: verdicts for predictions that were made anywhere, and for stored episodes, with no model."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from tooltune.data_prep.containers import entries
+from tooltune.data_prep.pipeline import tasks_at, traces_at
+from tooltune.data_prep.tool_lists import open_tools
 from tooltune.envs import bfcl
 from tooltune.envs.bfcl.checker import judge
 from tooltune.envs.bfcl.multi_turn import MultiTurnItem, judge_turns
 from tooltune.envs.items import Item
+from tooltune.envs.journal import episode_from_row
 from tooltune.envs.predictions import from_row, read_calls
+from tooltune.envs.rollout import Episode
+from tooltune.envs.scorers import steps
+from tooltune.envs.task_sets import own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.evaluation.stats import tally
 from tooltune.formats.base import Format
 from tooltune.records import EvalRecord
+from tooltune.tools.executor import START_SECONDS
 from tooltune.trace import Call, Json
 
 log = logging.getLogger(__name__)
@@ -28,6 +36,10 @@ def read_predictions(path: Path) -> list[tuple[str, Json]]:
     rows = list(_checked_rows(path))
     if not rows:
         raise UsageError(f"{path} holds no predictions. Name a predictions.jsonl.")
+    first_at: dict[tuple[str, str], str] = {}
+    for where, row in rows:
+        if (earlier := first_at.setdefault((row["id"], str(row.get("attempt", 0))), where)) != where:
+            raise UsageError(f"{where} repeats the id {row['id']} of {earlier}. Give one prediction for each item.")
     return rows
 
 
@@ -82,10 +94,10 @@ def _turns(where: str, row: Json) -> list[list[tuple[Call, ...] | None]]:
 
 
 def summarise(name: str, verdicts: Sequence[Verdict], data: bfcl.Bfcl) -> EvalRecord:
-    """Tallies the verdicts, and warns of items that have two of them or none."""
+    """Tallies the verdicts, and warns of items that have none."""
     ids = {verdict.id for verdict in verdicts}
-    if len(ids) < len(verdicts):
-        log.warning("%d predictions repeat an id. The table counts each of them.", len(verdicts) - len(ids))
+    if failed := sum(verdict.error == "failed" for verdict in verdicts):
+        log.warning("%d predictions failed to generate, and count as wrong.", failed)
     splits = {bfcl.split_of(each) for each in ids}
     split = splits.pop() if len(splits) == 1 else "all"
     categories = tally(verdicts)
@@ -95,3 +107,37 @@ def summarise(name: str, verdicts: Sequence[Verdict], data: bfcl.Bfcl) -> EvalRe
     if missing:
         log.warning("%d items of these categories have no prediction, and are not counted.", missing)
     return EvalRecord(name=name, benchmark=data.name, split=split, sampled=missing > 0, categories=categories)
+
+
+def judge_own_steps(rows: Sequence[tuple[str, Json]], traces: str, tools: str | None, fmt: Format) -> list[Verdict]:
+    """For the predictions that `eval.path` saved. `fmt` reads those of the first releases."""
+    items = {item.id: item for item in steps.benchmark(traces_at(traces, tools), None).items}
+    _check_ids(rows, items, traces)
+    return [steps.judge(items[row["id"]], from_row(row, fmt)) for _, row in rows]
+
+
+def judge_episodes(rows: Sequence[tuple[str, Json]], traces: str, tools: str | None) -> list[Episode]:
+    """For the episodes that `eval.tasks` or `sample` saved. `tools` gives schemas and marks, and none is run."""
+    executor = open_tools(tools, START_SECONDS).executor if tools else None
+    tasks = own_tasks(tasks_at(traces, tools), ToolAccess(executor) if executor else None)
+    _check_ids(rows, {task.id for task in tasks.tasks}, traces)
+    assert tasks.rescore
+    episodes = []
+    for where, row in rows:
+        try:
+            stored = episode_from_row(row)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(f"{where} is not an episode. Name an episodes.jsonl that tooltune wrote.") from error
+        episodes.append(tasks.rescore(stored))
+    if unfinished := episodes.count(None):
+        raise UsageError(
+            f"{unfinished} of {len(rows)} attempts would go on under today's rules, so they need the model. "
+            "Repeat the eval command, which plays only those again."
+        )
+    return list(filter(None, episodes))
+
+
+def _check_ids(rows: Sequence[tuple[str, Json]], known: Container[str], traces: str) -> None:
+    for where, row in rows:
+        if row["id"] not in known:
+            raise UsageError(f"{where}: {traces} has no item {row['id']}. Name the file that was scored.")

@@ -10,6 +10,7 @@ from tooltune.envs.items import Benchmark, Item
 from tooltune.envs.scorers import steps
 from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
+from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.records import Loss
 from tooltune.trace import Call, Reply, Tool, Trace, Turn
@@ -85,7 +86,10 @@ def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace]) -> Benchmark:
         items += bfcl.load(bfcl_dir).benchmark(_BFCL_CATEGORIES, "dev", _BFCL_ITEMS).items
     except UsageError as error:
         log.warning("The retention check has only its conversational probes. %s", error)
-    return Benchmark(NAME, "dev", [*items, *_probes(trained_on)], _judge, sampled=True)
+    items += _probes(trained_on)
+    if not items:
+        raise UsageError("it has no items, since the data answers each of its probes with a call.")
+    return Benchmark(NAME, "dev", items, _judge, sampled=True)
 
 
 def _probes(trained_on: Sequence[Trace]) -> Iterator[Item]:
@@ -94,11 +98,14 @@ def _probes(trained_on: Sequence[Trace]) -> Iterator[Item]:
     with_calls = [trace for trace in answered if any(turn.calls for turn in trace.turns)]
     earlier = min(with_calls, key=_length, default=Trace("", _TOOLS, _EARLIER))
     settings = {
-        "thanks": (_THANKS, earlier.tools, earlier.turns),
-        "small talk": (_SMALL_TALK, earlier.tools, earlier.system),
-        "missing argument": (_MISSING_ARGUMENT, _TOOLS, ()),
+        THANKS: (_THANKS, earlier.tools, earlier.turns),
+        SMALL_TALK: (_SMALL_TALK, earlier.tools, earlier.system),
+        MISSING_ARGUMENT: (_MISSING_ARGUMENT, _TOOLS, ()),
     }
+    taught_otherwise = answered_by_a_call(trained_on)
     for category, (texts, tools, before) in settings.items():
+        if category in taught_otherwise:
+            continue
         for number, text in enumerate(texts):
             yield Item(f"{category} {number}", category, tools, (*before, Turn("user", text)), [], needs_words=True)
 

@@ -33,6 +33,10 @@ def _counts(verdicts: Sequence[Verdict], attempts: int) -> Counts:
     if any(verdict.calls_right is not None for verdict in verdicts):
         measures["calls_right"] = sum(bool(verdict.calls_right) for verdict in verdicts)
         measures["unwanted_writes"] = sum(verdict.unwanted_writes for verdict in verdicts)
+    if violations := Counter(each.rule for verdict in verdicts for each in verdict.violations):
+        measures["violations"] = dict(violations.most_common())
+    if unjudged := sum(verdict.unjudged for verdict in verdicts):
+        measures["unjudged"] = unjudged
     return Counts(
         correct=sum(verdict.valid for verdict in verdicts),
         strict=sum(verdict.strict for verdict in verdicts),

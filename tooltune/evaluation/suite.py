@@ -9,6 +9,7 @@ from tooltune.envs import bfcl
 from tooltune.envs.items import Benchmark
 from tooltune.envs.scorers import steps
 from tooltune.envs.task_sets import TaskSet, multi_turn_tasks, own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.errors import UsageError
 from tooltune.trace import Trace
 
@@ -30,13 +31,18 @@ class Suite:
         self._on_cpu = on_cpu
         self.own_traces = traces_at(config.path, tools) if config.path else list(held_out)
         self.own_tasks = _tasks(config, tools, held_out)
-        self._executor = executor_for([config.tools], config.tool_timeout) if config.tools else None
+        self._access = None
+        if config.tools:
+            executor = executor_for([config.tools], config.tool_timeout)
+            self._access = ToolAccess(executor, config.run_tools, config.isolated, config.reset)
+            self._access.tell("eval.run_tools=true")
 
     def benchmarks(self, split: str) -> list[Benchmark | TaskSet]:
         """In the order in which they choose the best epoch. `split` chooses among BFCL's items."""
         found: list[Benchmark | TaskSet] = []
         if self.own_tasks:
-            found.append(own_tasks(self.own_tasks, self._executor, self._limit(CPU_SAMPLE_OWN, split)))
+            user = [self._config.judge, self._config.judge_url] if self._config.user == "simulated" else None
+            found.append(own_tasks(self.own_tasks, self._access, self._limit(CPU_SAMPLE_OWN, split), user))
         if self.own_traces:
             found.append(steps.benchmark(self.own_traces, self._limit(CPU_SAMPLE_OWN, split)))
         if self._config.categories or not found:
@@ -44,7 +50,7 @@ class Suite:
         return found
 
     def _from_bfcl(self, categories: str | list[str], split: str) -> list[Benchmark | TaskSet]:
-        data = bfcl.load(self._config.bfcl_dir)
+        data = bfcl.load(self._config.bfcl_dir, self._config.prompt)
         limit = self._limit(CPU_SAMPLE, split)
         found: list[Benchmark | TaskSet] = []
         single_turn = data.benchmark(categories, split, limit)

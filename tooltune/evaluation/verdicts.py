@@ -6,11 +6,9 @@ from pathlib import Path
 from tooltune.envs.items import Benchmark, Item
 from tooltune.envs.rollout import Episode
 from tooltune.envs.task_sets import TaskSet
-from tooltune.files import dumps, write_jsonl
+from tooltune.files import write_jsonl
+from tooltune.reporting.conversations import as_text
 from tooltune.trace import Json, Turn
-
-# Of one result. The whole is in episodes.jsonl.
-_SHOWN_CHARACTERS = 400
 
 
 def write_verdicts(folder: Path, benchmark: Benchmark | TaskSet, episodes: Sequence[Episode]) -> None:
@@ -35,18 +33,5 @@ def _failed_step(episode: Episode, item: Item) -> Json:
 
 
 def _failed_conversation(episode: Episode, reference: Sequence[Turn]) -> Json:
-    sides = {"expected": _transcript(reference), "output": _transcript(episode.trace.turns)}
+    sides = {"expected": as_text(reference), "output": as_text(episode.trace.turns)}
     return _verdict(episode) | {"question": episode.trace.query, **sides}
-
-
-def _transcript(turns: Sequence[Turn]) -> str:
-    return "\n".join(line for turn in turns if turn.role != "system" for line in _lines(turn))
-
-
-def _lines(turn: Turn) -> list[str]:
-    if turn.role == "tool":
-        cut = "…" if len(turn.content) > _SHOWN_CHARACTERS else ""
-        return [f"  result: {turn.content[:_SHOWN_CHARACTERS]}{cut}"]
-    words = [f"{turn.role}: {turn.content}"] if turn.content else []
-    calls = [f"  call: {call.name}({dumps(call.arguments)})" for call in turn.calls]
-    return words + calls or [f"{turn.role}: (no call)"]

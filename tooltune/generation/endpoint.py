@@ -33,6 +33,9 @@ _REFUSABLE = {
     "response_format": "only the prompt asks for JSON",
 }
 
+# A reply that ends so is not the model's choice to say nothing. The last two are vLLM's and DeepSeek's.
+_BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource")
+
 # How OpenAI, vLLM and llama.cpp word it.
 _PAST_THE_CONTEXT = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 
@@ -101,7 +104,11 @@ class EndpointPolicy:
             return Reply(self._describe(error), None, status="failed", too_long=too_long)
         except (ValueError, LookupError, TypeError, AttributeError) as error:  # The body is no chat completion.
             return Reply(self._describe(error), None, status="failed")
-        return replace(reply, status="cut_off") if choice.get("finish_reason") == "length" else reply
+        reason = choice.get("finish_reason")
+        if reason in _BROKEN_OFF or choice.get("error"):
+            said = f"The endpoint broke off its reply (finish_reason {reason})."
+            return Reply(said, None, status="failed", filtered=reason == "content_filter")
+        return replace(reply, status="cut_off") if reason == "length" else reply
 
     def _complete(self, client: openai.OpenAI, conversation: Json, request: Request) -> Json:
         """The completion as plain JSON. A request is sent again without each option that the model refuses."""

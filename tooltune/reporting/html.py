@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from tooltune.envs.verdicts import ERROR_KINDS, Verdict, read_verdicts
 from tooltune.evaluation.stats import ALL_ITEMS, Comparison, averages, compare
-from tooltune.files import dumps, read_journal, read_json, write_text
+from tooltune.files import dumps, read_json, write_text
 from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
-from tooltune.reporting import data_tables, retention, tables
+from tooltune.reporting import conversations, data_tables, retention, tables
 from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.runs import Run
 from tooltune.trace import Json
@@ -28,7 +28,8 @@ class Column:
     label: str
     record: EvalRecord
     verdicts: list[Verdict]
-    failures: list[Json]
+    # Its failures, and its conversations that passed.
+    items: list[Json]
 
     @property
     def averages(self) -> dict[VerdictKind, dict[str, float]]:
@@ -66,6 +67,13 @@ class Section:
         ]
         keys = [key for key in tables.MEASURE_LABELS if any(key in each for each in found)]
         return {key: [each.get(key) for each in found] for key in keys}
+
+    def breakdown(self) -> dict[str, tuple[int, list[str]]]:
+        return tables.breakdown_rows([column.record for column in self.columns])
+
+    def broken_rules(self) -> list[tuple[Column, str, list[tuple[str, int]]]]:
+        """Each rule that a column breaks, with the items and turns."""
+        return [(column, *each) for column in self.columns for each in conversations.broken_rules(column.items).items()]
 
     def errors(self) -> dict[str, list[int]]:
         """For each kind of error that was made, its count in each column."""
@@ -111,7 +119,7 @@ def _sections(named: Sequence[tuple[str, Run]]) -> list[Section]:
     for name, run in named:
         for record in _shown_evals(run):
             column = _column(name if len(named) > 1 else "", run, record)
-            groups.setdefault(f"{record.benchmark}, {record.split} split", []).append(column)
+            groups.setdefault(tables.describe_source(record), []).append(column)
     return [Section(title, columns) for title, columns in groups.items()]
 
 
@@ -126,7 +134,7 @@ def _column(run_name: str, run: Run, record: EvalRecord) -> Column:
     model = subject.name if subject and subject.endpoint else tables.model_label(record)
     label = ", ".join(filter(None, [run_name, model, *tables.prompting_notes(record)]))
     folder = run.eval_folder(record.name)
-    return Column(label, record, read_verdicts(folder), read_journal(folder / "failures.jsonl"))
+    return Column(label, record, read_verdicts(folder), conversations.listed_items(folder))
 
 
 def _curves(named: Sequence[tuple[str, Run]]) -> dict[str, Markup]:

@@ -51,11 +51,18 @@ def points(difference: float, ends: Sequence[float]) -> str:
     return f"{100 * difference:+.1f} ({100 * low:+.0f} to {100 * high:+.0f})"
 
 
+def describe_source(record: EvalRecord) -> str:
+    """The benchmark and its split. Items that were trained on are not held out, so they are never headed so."""
+    if record.seen:
+        return f"{record.benchmark}, {'some' if record.unseen else 'all'} seen in training"
+    return f"{record.benchmark}, {record.split} split"
+
+
 def describe_items(record: EvalRecord) -> str:
     """Names the version, the split and the count, which every score must carry."""
     count = sum(counts.items for counts in record.categories.values())
     items = f"a fixed sample of {count} items" if record.sampled else f"{count} items"
-    return f"{record.benchmark}, {record.split} split, {items}"
+    return f"{describe_source(record)}, {items}"
 
 
 def prompting_notes(record: EvalRecord) -> list[str]:
@@ -65,6 +72,12 @@ def prompting_notes(record: EvalRecord) -> list[str]:
         notes.append(f"guided={record.guided}")
     if record.shots:
         notes.append(f"{record.shots}-shot")
+    if record.prompt != "tooltune":
+        notes.append(f"the {record.prompt}'s prompt")
+    if record.user != "scripted":
+        notes.append(f"{record.user} user")
+    if record.judged:
+        notes.append(f"{' and '.join(record.judged)} judged by {record.judge}")
     notes += [f"{counts.attempts} attempts each" for counts in record.categories.values() if counts.attempts > 1]
     return notes
 
@@ -90,14 +103,43 @@ def score_rows(records: Sequence[EvalRecord]) -> tuple[list[str], list[list[str]
     rows = []
     for category in records[0].categories:
         rows += _category_rows(category, [record.categories[category] for record in records])
+    for label, (items, cells) in breakdown_rows(records).items():
+        rows.append([label, str(items), *(text for cell in cells for text in ("", cell))])
     means = [averages(record.categories, kind) for record in records for kind in VERDICT_KINDS]
     rows += [[name, "", *(percent(mean[name]) for mean in means)] for name in means[0]]
     return header, rows
 
 
+def category_label(category: str) -> str:
+    return {"own": "exact call match", "tasks": "task passed"}.get(category, category)
+
+
+def breakdown_rows(records: Sequence[EvalRecord]) -> dict[str, tuple[int, list[str]]]:
+    """The rows under a score on the user's own items: by label, the number of items and a cell for each record."""
+    found = [_breakdown(record) for record in records]
+    items = {label: count for each in found for label, (count, _) in each.items()}
+    return {label: (count, [each.get(label, (0, ""))[1] for each in found]) for label, count in items.items()}
+
+
+def _breakdown(record: EvalRecord) -> dict[str, tuple[int, str]]:
+    rows = {}
+    tasks = record.categories.get("tasks")
+    if tasks and tasks.calls_right is not None:
+        rows["calls right"] = tasks.items, interval(tasks.calls_right, tasks.total, tasks.attempts)
+        rows["unwanted writes (count)"] = tasks.items, str(tasks.unwanted_writes)
+    if tasks and "rules" in record.judged:
+        rows["broken rules (count)"] = tasks.items, str(sum((tasks.violations or {}).values()))
+    if tasks and tasks.unjudged:
+        rows["not judged (count)"] = tasks.items, str(tasks.unjudged)
+    for label, part in (("seen in training", record.seen), ("not seen", record.unseen)):
+        if part:
+            rows[label] = part.items, interval(part.strict, part.total, part.attempts)
+    return rows
+
+
 def _category_rows(category: str, side_by_side: Sequence[Counts]) -> list[list[str]]:
     first = side_by_side[0]
-    scores = ["exact call match" if category == "own" else category, str(first.items)]
+    scores = [category_label(category), str(first.items)]
     for counts in side_by_side:
         scores += [percent(counts.rate("official")), interval(counts.strict, counts.total, counts.attempts)]
     rows = [scores]

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from tooltune.envs.conversation import NOT_RECORDED
 from tooltune.envs.rollout import Episode
+from tooltune.envs.toolbox import NOT_RECORDED
+from tooltune.envs.verdicts import UNTRUE_ANSWER
 from tooltune.trace import Trace, Turn
 
 # Such a failure has no reply that could be written as the rejected side.
@@ -56,7 +57,7 @@ class Lessons:
         options = [(each.trace.turns[mistake.turn], "a success") for each in passed if _continues(each.trace, history)]
         options += [(mistake.instead, "the reference")] if mistake.instead else []
         for chosen, source in options:
-            if _differ(chosen, rejected):
+            if _differ(chosen, rejected) or (mistake.kind == UNTRUE_ANSWER and chosen.content != rejected.content):
                 return replace(failed.trace, turns=(*history, chosen), rejected=rejected), source
         self.left_out["no better step is known"] += 1
         return None

@@ -10,20 +10,21 @@ from tooltune import ranks as launch
 from tooltune.config import EndpointConfig, ModelConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.tool_lists import executor_for
-from tooltune.envs.journal import EpisodeJournal
 from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
 from tooltune.envs.task_sets import own_tasks
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.errors import Stopped, UsageError
-from tooltune.evaluation.engine import warn_of_breakdowns
+from tooltune.evaluation.breakdowns import LOCAL_TOLERANCE, check_breakdowns
 from tooltune.evaluation.naming import identify
-from tooltune.files import digest, write_jsonl
+from tooltune.files import digest
 from tooltune.generation import adapters
 from tooltune.generation.local import LocalSource
 from tooltune.generation.request import Sampling
 from tooltune.reporting import tables
 from tooltune.teaching.lessons import Lessons
-from tooltune.teaching.task_file import read_tasks, warn_if_scored
+from tooltune.teaching.outputs import Outputs
+from tooltune.teaching.task_file import input_files, read_tasks, warn_if_scored
 from tooltune.trace import Trace
 
 _MOST_LISTED = 20
@@ -44,6 +45,18 @@ class SampleJob:
     batch_size: int
     model: ModelConfig
     bfcl_dir: str | None
+    run_tools: bool = False
+    isolated: bool = False
+    reset: str | None = None
+    force: bool = False
+
+    @property
+    def journals(self) -> Path:
+        return self.output.with_name(f"{self.output.stem}.episodes")
+
+    @property
+    def outputs(self) -> Outputs:
+        return Outputs("sample", [path for path in (self.output, self.pairs) if path], self.journals, self.force)
 
 
 def sample(job: SampleJob) -> None:
@@ -53,18 +66,23 @@ def sample(job: SampleJob) -> None:
     ranks.once(lambda: warn_if_scored(traces, job.run))
     spec = ranks.each(lambda: adapters.find(job.run, job.model, TargetConfig("auto")))
     executor = ranks.each(lambda: executor_for([job.tools], job.tool_timeout) if job.tools else None)
-    tasks = own_tasks(traces, executor)
+    access = ToolAccess(executor, job.run_tools, job.isolated, job.reset) if executor else None
+    if access:
+        access.tell("--run-tools")
+    tasks = own_tasks(traces, access)
 
     # Named after all that shapes an attempt, but not their number: asking for more goes on from those that there are.
     name = digest([identify(spec, EndpointConfig()).to_json(), tasks.content, _sampling_text(job.sampling)])[:8]
-    journal = EpisodeJournal(job.output.with_name(f"{job.output.stem}.episodes") / f"{name}.jsonl")
-    rollout = ResumableRollout(ranks, job.attempts, tasks.max_steps, Prompting(job.sampling), job.batch_size)
+    journal = tasks.journal(job.journals / f"{name}.jsonl")
+    rollout = ResumableRollout(
+        ranks, job.attempts, tasks.max_steps, Prompting(job.sampling), job.batch_size, tasks.takes_turns
+    )
     try:
         with ranks.catching_signals():
             episodes = rollout.run(LocalSource(spec, job.batch_size), tasks.tasks, journal, "Sampling")
     except Stopped:
         raise Stopped("Stopped. The attempts so far are saved, so repeat the command to go on.") from None
-    warn_of_breakdowns(episodes)
+    check_breakdowns(episodes, LOCAL_TOLERANCE)
     by_task = [list(attempts) for _, attempts in groupby(episodes, key=lambda episode: episode.trace.id)]
     ranks.once(lambda: _write(job, traces, by_task))
 
@@ -82,19 +100,20 @@ def _check_outputs(job: SampleJob) -> None:
     inputs = {file.resolve() for source in resolve(job.tasks, whole=True) for file in source.files}
     if len(set(outputs)) < len(outputs) or inputs & set(outputs):
         raise UsageError("The tasks, the successes and the pairs need a file each. Choose other names.")
-    for path in filter(Path.is_dir, outputs):
-        raise UsageError(f"{path} is a folder. Name a file to write.")
+    for path in set(outputs) & input_files(job.run) if not job.force else ():
+        raise UsageError(f"{job.run} was trained or scored on {path}. Choose another name, or pass --force.")
+    job.outputs.check()
 
 
 def _write(job: SampleJob, tasks: Sequence[Trace], by_task: Sequence[Sequence[Episode]]) -> None:
     lessons = Lessons()
     for task, attempts in zip(tasks, by_task, strict=True):
         lessons.learn_from(task, attempts)
-    write_jsonl(job.output, (trace.to_json() for trace in lessons.successes))
+    files = {job.output: lessons.successes, job.pairs: lessons.pairs}
+    job.outputs.write({path: map(Trace.to_json, traces) for path, traces in files.items() if path})
     _show_rates(tasks, by_task)
     print(f"Wrote {len(lessons.successes)} distinct successes to {job.output}.")
     if job.pairs:
-        write_jsonl(job.pairs, (trace.to_json() for trace in lessons.pairs))
         print(f"Wrote {len(lessons.pairs)} pairs to {job.pairs}. Their chosen side is: {_listed(lessons.chosen_from)}.")
     if lessons.left_out:
         print(f"Attempts that gave nothing: {_listed(lessons.left_out)}.")

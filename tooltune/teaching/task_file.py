@@ -48,6 +48,15 @@ def warn_if_scored(tasks: list[Trace], source: str) -> None:
         )
 
 
+def input_files(source: str) -> set[Path]:
+    """The files that a run read, and would need to resume. A model that is no run has none."""
+    if not is_run(source):
+        return set()
+    record = Run.open(source).record
+    files = (Path(record.started_in or ".", file) for each in record.inputs for file in each.sha256)
+    return {file.resolve() for file in files if file.exists()}
+
+
 def _scored_queries(run: Run) -> list[str]:
     rows = [row for file in run.path.glob("eval/*tasks-*/episodes.jsonl") for row in read_journal(file)]
     queries = [next(each["content"] for each in row["messages"] if each["role"] == "user") for row in rows]

@@ -15,6 +15,7 @@ from tooltune.envs.environment import Task
 from tooltune.envs.journal import EpisodeJournal
 from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
+from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.files import write_jsonl
 from tooltune.generation.request import PolicySource, Sampling
 from tooltune.trace import Trace
@@ -26,6 +27,7 @@ FILE = "replay.jsonl"
 # Requests made for each example that is wanted, since the model gets some of them wrong.
 _ASKED_FOR_EACH = 1.5
 NEW_TOKENS = 160
+_ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "missing"}
 
 
 def examples_wanted(own_traces: int, share: float) -> int:
@@ -36,9 +38,9 @@ def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: 
     """They are made once and kept in the run, so that a resumed run trains on the same ones."""
     file = job.run.path / FILE
     if not job.ranks.once(file.exists):
-        asked = list(islice(rehearsals(own, job.setup.args.seed), round(wanted * _ASKED_FOR_EACH)))
+        asked = list(islice(_requests(own, job.setup.args.seed), round(wanted * _ASKED_FOR_EACH)))
         journal = EpisodeJournal(job.run.path / "replay.episodes.jsonl")
-        tasks = [Task(trace.id, partial(Conversation, trace.id, trace, None)) for trace in asked]
+        tasks = [Task(trace.id, partial(Conversation, trace.id, trace)) for trace in asked]
         rollout = ResumableRollout(job.ranks, 1, 1, Prompting(Sampling(asking.max_new_tokens)), asking.batch_size)
         episodes = rollout.run(source, tasks, journal, "Rehearsing for replay")
         examples = list(_examples(asked, episodes))[:wanted]
@@ -47,10 +49,16 @@ def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: 
     return job.ranks.once(lambda: tasks_at(str(file), None) if file.stat().st_size else [])
 
 
+def _requests(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
+    """Without the kinds that would teach words where the user's data teaches a call."""
+    left_out = tuple(_ENDS_OF_IDS[kind] for kind in answered_by_a_call(own))
+    return (trace for trace in rehearsals(own, seed) if not trace.id.endswith(left_out))
+
+
 def _examples(asked: Sequence[Trace], episodes: Sequence[Episode]) -> Iterator[Trace]:
     """The right replies, and a refusal in place of each call where no tool fits.
 
-    Tuning makes a model readier to call. Only requests on which it wavers push back, and it gets those wrong.
+    Fine-tuning raises false calls, so where the base model called a tool wrongly, replay a refusal.
     """
     pairs = list(zip(asked, episodes, strict=True))
     refused = [episode for trace, episode in pairs if trace.id.endswith(NO_FIT) and episode.verdict.strict]

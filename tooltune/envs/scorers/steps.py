@@ -86,7 +86,9 @@ def argument_error(given: Json, right: Json) -> str:
         return "missing argument"
     if given.keys() - right.keys():
         return "unknown argument"
-    differing = next(key for key in right if value_key(given[key]) != value_key(right[key]))
+    differing = next((key for key in right if value_key(given[key]) != value_key(right[key])), None)
+    if differing is None:  # It is the reference's value, where the real tools gave another to pass on.
+        return "wrong value"
     types = {type(given[differing]), type(right[differing])}
     if types <= {int, float}:
         return "wrong number"

@@ -20,6 +20,7 @@ from tooltune.teaching.generate.seeds import Seeds, read_seeds
 from tooltune.teaching.generate.teacher import CapReached, Teacher
 from tooltune.teaching.generate.toolbox import Toolbox
 from tooltune.teaching.generate.writing import Writer, Written, can_judge
+from tooltune.teaching.outputs import Outputs, rows_in
 from tooltune.trace import Json, Trace
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,12 @@ class GenerateJob:
     max_tokens: int | None
     thinking_tokens: int
     seed: int
+    force: bool = False
+
+    @property
+    def outputs(self) -> Outputs:
+        paths = [self.output, self.beside_output(".tasks.jsonl")]
+        return Outputs("generate", paths, self.beside_output(".journal"), self.force)
 
     def beside_output(self, suffix: str) -> Path:
         return self.output.with_name(f"{self.output.stem}{suffix}")
@@ -67,21 +74,17 @@ def generate(job: GenerateJob, source: PolicySource) -> None:
                 "--max-tokens ran out before any trace was begun. Raise it, and repeat the command."
             ) from None
         is_capped = _fill(traces, "traces", teacher) or (not traces.gave_up and _fill(tasks, "tasks", teacher))
-    _write(job, toolbox, traces, tasks)
+    _write(job, toolbox, traces, tasks, fell_short=is_capped or traces.gave_up)
     spent = f"read {teacher.prompt_tokens:,} tokens and wrote {teacher.new_tokens:,}"
     print(f"In {teacher.asked:,} replies, the teacher {spent}.")
     _tell_shortfall(job, toolbox, teacher, traces, tasks, is_capped)
 
 
 def _check_output(job: GenerateJob) -> None:
-    if job.output.is_dir():
-        raise UsageError(f"{job.output} is a folder. Name a file to write.")
-    outputs = {path.resolve() for path in (job.output, job.beside_output(".tasks.jsonl"))}
+    outputs = {path.resolve() for path in job.outputs.paths}
     if outputs & {Path(name).resolve() for name in (job.tools, job.seeds) if name}:
         raise UsageError(f"{job.output} would replace an input. Choose another name.")
-    if not job.beside_output(".journal").exists():
-        for path in filter(Path.exists, sorted(outputs)):
-            raise UsageError(f"{path} exists, and generate did not write it. Move it, or choose another name.")
+    job.outputs.check()
 
 
 def _tell_what_runs(toolbox: Toolbox) -> None:
@@ -112,15 +115,19 @@ def _fill(batch: Batch, unit: str, teacher: Teacher) -> bool:
     return False
 
 
-def _write(job: GenerateJob, toolbox: Toolbox, traces: Batch, tasks: Batch) -> None:
-    tasks_file = job.beside_output(".tasks.jsonl")
+def _write(job: GenerateJob, toolbox: Toolbox, traces: Batch, tasks: Batch, fell_short: bool) -> None:
+    """A run that fell short does not replace a fuller output of an earlier one."""
+    traces_file, tasks_file = job.outputs.paths
     rejects_file = job.beside_output(".rejects.jsonl")
-    write_jsonl(job.output, _rows(traces.kept, "generated", job, toolbox))
-    write_jsonl(tasks_file, _rows(tasks.kept, "generated-task", job, toolbox))
     write_jsonl(rejects_file, _rows(traces.rejected + tasks.rejected, "rejected", job, toolbox))
     summary.show_funnel([traces, tasks])
     summary.show_coverage(traces, toolbox)
-    print(f"Wrote {len(traces.kept)} traces to {job.output}, and {len(tasks.kept)} held-out tasks to {tasks_file}.")
+    if fell_short and (rows_in(traces_file) > len(traces.kept) or rows_in(tasks_file) > len(tasks.kept)):
+        print(f"{traces_file} and {tasks_file} hold more than this run made, so they are left as they were.")
+    else:
+        rows = _rows(traces.kept, "generated", job, toolbox), _rows(tasks.kept, "generated-task", job, toolbox)
+        job.outputs.write(dict(zip(job.outputs.paths, rows, strict=True)))
+        print(f"Wrote {len(traces.kept)} traces to {job.output}, and {len(tasks.kept)} held-out tasks to {tasks_file}.")
     print(f"The rejects, with their reasons, are in {rejects_file}.")
 
 

@@ -146,7 +146,7 @@ class Teacher(ExitStack):
         replies = self._policy.replies([self._request(question) for question in questions.values()])
         failure = None
         for index, reply in shown(replies, "Asking the teacher", "questions", len(keys)):
-            if reply.status == "failed" and not reply.too_long:
+            if reply.status == "failed" and not (reply.too_long or reply.filtered):
                 failure = reply.text
             else:
                 self._journal.add(keys[index], _saved(reply, questions[keys[index]]))

@@ -1,0 +1,108 @@
+"""`eval.judge`: where the judge runs, the test that it must pass, and its verdicts on episodes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from tooltune import progress
+from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
+from tooltune.envs.rollout import Episode
+from tooltune.envs.saved_replies import SavedReplies
+from tooltune.envs.scorers.judge import AnswerQuestion, Question, RulesQuestion, questions_on
+from tooltune.envs.scorers.known_cases import KNOWN_CASES
+from tooltune.envs.verdicts import Verdict
+from tooltune.errors import RunError, UsageError
+from tooltune.formats.base import EDITION
+from tooltune.generation import adapters
+from tooltune.generation.request import PolicySource
+from tooltune.trace import Reply
+
+log = logging.getLogger(__name__)
+
+# A server on a CPU may keep a request waiting behind the others.
+_TIMEOUT = 600.0
+_SUBJECTS = {AnswerQuestion: "answers", RulesQuestion: "rules"}
+_PASSED = Verdict("", "", True, True, None)
+
+
+class Judge:
+    """The model of `eval.judge`. Its replies are saved in the folder of the evaluations, which share them."""
+
+    def __init__(self, config: EvalConfig) -> None:
+        assert config.judge
+        self._config = config
+        self._model = config.judge
+        # The name goes as far as the model card, where a path of this machine does not belong.
+        self.name = Path(self._model).resolve().name if Path(self._model).is_dir() else self._model
+
+    def replies(self, folder: Path, role: str) -> SavedReplies:
+        return SavedReplies(f"{self._model} {self._config.judge_url}", self._source, folder / f"{role}.jsonl")
+
+    def trusted_on(self, folder: Path) -> list[str]:
+        """The subjects, of "answers" and "rules", whose known cases it gets right."""
+        replies = self._ask([question for question, _ in KNOWN_CASES], folder, "Testing the judge")
+        misjudged = set()
+        for (question, passes), reply in zip(KNOWN_CASES, replies, strict=True):
+            verdict = question.applied(_PASSED, reply)
+            if verdict is None or verdict.strict != passes:
+                misjudged.add(_SUBJECTS[type(question)])
+        trusted = [subject for subject in _SUBJECTS.values() if subject not in misjudged]
+        if not trusted and self._config.user != "simulated":
+            raise UsageError(f"{self.name} misjudged known cases of answers and rules. Name a stronger eval.judge.")
+        for subject in sorted(misjudged):
+            log.warning("%s misjudged a known case of %s, so it does not judge %s.", self.name, subject, subject)
+        return trusted
+
+    def judged(self, episodes: Sequence[Episode], subjects: Sequence[str], folder: Path) -> list[Episode]:
+        """The episodes with what the judge finds. It can fail one that has passed, and never the reverse."""
+        asked = [
+            (number, question)
+            for number, episode in enumerate(episodes)
+            for question in questions_on(episode)
+            if _SUBJECTS[type(question)] in subjects
+        ]
+        replies = self._ask([question for _, question in asked], folder, "Judging")
+        verdicts = [episode.verdict for episode in episodes]
+        for (number, question), reply in zip(asked, replies, strict=True):
+            unread = replace(verdicts[number], unjudged=True)
+            verdicts[number] = question.applied(verdicts[number], reply) or unread
+        if count := sum(verdict.unjudged for verdict in verdicts):
+            log.warning("The judge gave no verdict on %d attempts, which are scored without it.", count)
+        return [replace(episode, verdict=verdict) for episode, verdict in zip(episodes, verdicts, strict=True)]
+
+    def release(self) -> None:
+        """Lets go of a local model, whose memory training may need."""
+        vars(self).pop("_source", None)
+
+    def _ask(self, questions: Sequence[Question], folder: Path, title: str) -> list[Reply]:
+        with self.replies(folder, "judge") as policy:
+            coming = policy.replies([question.request for question in questions])
+            replies = dict(progress.shown(coming, title, "questions", len(questions)))
+        for reply in replies.values():
+            if reply.status == "failed" and not (reply.too_long or reply.filtered):
+                raise RunError(
+                    f"The judge failed ({reply.text}), so there is no score. "
+                    "The attempts and its verdicts so far are saved, so repeat the command."
+                )
+        return [replies[index] for index in range(len(questions))]
+
+    @cached_property
+    def _source(self) -> PolicySource:
+        """Each kind imports only the library that it needs."""
+        config = self._config
+        if config.judge_url:
+            from tooltune.generation.endpoint import EndpointPolicy
+
+            address = EndpointConfig(config.judge_url, self._model, config.judge_key_env, True, timeout=_TIMEOUT)
+            policy = EndpointPolicy(address, TargetConfig("native"), self._model, EDITION)
+            policy.url_setting, policy.model_setting = "eval.judge_url", "eval.judge"
+            return policy
+
+        from tooltune.generation.local import LocalSource
+
+        model, target = ModelConfig(self._model), TargetConfig("auto")
+        is_folder = Path(self._model).is_dir()
+        spec = adapters.find(self._model, model, target) if is_folder else adapters.ModelSpec(model, target)
+        return LocalSource(spec, config.batch_size)
