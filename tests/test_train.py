@@ -81,7 +81,7 @@ def test_the_best_epoch_is_kept_and_a_failing_hook_loses_nothing(cli, quick, les
         "trainer.save_total_limit=9",
         "output_dir=run",
     ).err
-    assert "Scoring epoch 3 failed" in err and "flatters" in err and tiny.metrics("run")["best"]["epoch"] == 2
+    assert "Scoring epoch 3 failed" in err and tiny.metrics("run")["best"]["epoch"] == 2
     kept = Path("run/adapter/adapter_model.safetensors").read_bytes()
     assert kept == Path("run/checkpoints/checkpoint-4/adapter_model.safetensors").read_bytes()
     assert kept != Path("run/checkpoints/checkpoint-8/adapter_model.safetensors").read_bytes()

@@ -13,6 +13,7 @@ from tooltune.config import Config
 from tooltune.data_prep.sources import Source, resolve
 from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator
+from tooltune.evaluation.seen import save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.formats.frames import has_own_form, suggest_native
@@ -33,7 +34,6 @@ from tooltune.training.data.encode import (
     describe_inputs,
     encode_sources,
     encode_traces,
-    query_key,
 )
 from tooltune.training.dry_run import show_dry_run
 from tooltune.training.fit import fit
@@ -140,9 +140,6 @@ def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
         )
     suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, data.held_out)
     suite.benchmarks("dev")  # A wrong category is refused now, and not after the first epoch.
-    for key, traces in (("eval.path", suite.own_traces), ("eval.tasks", suite.own_tasks)):
-        if seen := sum(query_key(trace) in data.queries for trace in traces):
-            log.warning("%d traces of %s open with a query that is trained on, which flatters their score.", seen, key)
     return suite
 
 
@@ -175,6 +172,7 @@ def _token_hash(dataset: Sequence[Example]) -> str:
 
 def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
     write_json(run.path / "data_report.json", data.report)
+    save_requests(run.path, data.queries)
     write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
     if data.held_out:
         write_jsonl(run.path / "validation.jsonl", (trace.to_json() for trace in data.held_out))

@@ -13,10 +13,10 @@ from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
 from tooltune.envs import bfcl
-from tooltune.files import digest, file_digest
+from tooltune.evaluation.seen import request_keys
+from tooltune.files import file_digest
 from tooltune.formats.base import Format
 from tooltune.messages.faults import Dropped
-from tooltune.similarity import words
 from tooltune.trace import Json, Trace
 from tooltune.training.data.datum import Example, Step, group_of, join_steps
 from tooltune.training.data.tokenize import tokenise
@@ -66,7 +66,7 @@ class TooLong:
 
 @dataclass
 class Prepared:
-    """`queries` holds the `query_key` of each trace trained on, and `samples` some traces that show their tools."""
+    """`queries` holds the `request_keys` of the traces trained on, and `samples` some traces that show their tools."""
 
     dataset: list[Example]
     held_out: list[Trace]
@@ -74,11 +74,6 @@ class Prepared:
     queries: set[str]
     samples: list[Trace]
     too_long: TooLong
-
-
-def query_key(trace: Trace) -> str:
-    """The same for traces that open with the same words."""
-    return digest(words(trace.query))[:16]
 
 
 def describe_inputs(sources: list[Source]) -> list[Json]:
@@ -117,7 +112,8 @@ def encode_sources(
     counts = StepCounts(kept)
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
-    return Prepared(dataset, held_out, report, {query_key(draft.trace) for draft in drafts}, _samples(kept), too_long)
+    queries = {key for trace in kept for key in request_keys(trace.turns)}
+    return Prepared(dataset, held_out, report, queries, _samples(kept), too_long)
 
 
 def _as_traces(
