@@ -65,7 +65,8 @@ def test_a_saved_evaluation_is_continued(stored, cli):
     tiny.write(journal, [first])
     cli("eval", "hybrid", *OWN, "output_dir=scores/hybrid")
     (rows,) = predictions("scores/hybrid").values()
-    assert rows[0] == first and len(rows) == 7
+    assert_holds(rows[0], first)
+    assert len(rows) == 7
 
 
 def test_a_bfcl_evaluation_keeps_its_name(stored, cli):
