@@ -84,7 +84,7 @@ def test_an_adapter_exports_with_the_prompt_that_it_was_trained_on(stored, cli, 
         then = trained.apply_chat_template(row["messages"], tools=row["tools"])
         assert exported.apply_chat_template(row["messages"], tools=row["tools"]) == then
     cli("eval", "exported", *OWN, "output_dir=again")
-    assert list(predictions("again").values()) == list(predictions(f"scores/{source}").values())
+    assert_holds(list(predictions("again").values()), list(predictions(f"scores/{source}").values()))
 
 
 @pytest.mark.parametrize("run", ["stopped", "stopped-native"])
