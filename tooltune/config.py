@@ -31,6 +31,8 @@ class ModelConfig:
     trust_remote_code: bool = False
     adapter: str | None = None
     hub_kernels: bool = False
+    # None leaves it as the model's template has it.
+    thinking: bool | None = None
 
     def __post_init__(self) -> None:
         _one_of("model.bits", self.bits, None, 4, 8)

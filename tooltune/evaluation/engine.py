@@ -61,7 +61,7 @@ class Evaluator:
         self._judge = Judge(config) if config.judge else None
         self.examples = traces_at(config.shots_path, redact=True) if config.shots else []
         self._prompting = Prompting(
-            Sampling(config.max_new_tokens),
+            Sampling(config.max_new_tokens, closes_thought=True),
             None if config.guided == "off" else Constraint(schema=config.guided == "schema"),
             Shots(self.examples, config.shots, config.shots_by == "similarity") if config.shots else None,
         )
@@ -107,7 +107,7 @@ class Evaluator:
             self._ranks, 1, tasks.max_steps, self._prompting, config.batch_size, tasks.takes_turns
         )
         if tasks.is_own and config.attempts > 1:  # Greedy attempts would all be the same.
-            sampling = Sampling(config.max_new_tokens, config.temperature, seed=0)
+            sampling = Sampling(config.max_new_tokens, config.temperature, seed=0, closes_thought=True)
             rollout = replace(rollout, attempts=config.attempts, prompting=replace(self._prompting, sampling=sampling))
         if tasks.access and tasks.access.is_opaque:
             self._ranks.once(lambda: _start_afresh(folder))

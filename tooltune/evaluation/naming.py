@@ -23,6 +23,8 @@ def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
     target = {"name": spec.target.name, "trigger": spec.target.trigger}
     if spec.target.tool_text != "written":  # Names were in use before this key, so its default stays out of them.
         target["tool_text"] = spec.target.tool_text
+    if spec.model.thinking is not None:
+        model["thinking"] = spec.model.thinking
     if endpoint.url:
         address = {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}
         return ScoredModel(model=model, target=target, endpoint=address)

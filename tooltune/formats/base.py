@@ -107,6 +107,10 @@ class Format(ABC):
         """Whether no ending could make this start of a reply parse."""
         return False
 
+    def thought_closing(self, text: str) -> str:
+        """What would close the thought in which this start of a reply breaks off. It is empty if none is open."""
+        return ""
+
     def end_of(self, turn: Turn) -> str:
         """The token that ends this reply."""
         return self.frame.end

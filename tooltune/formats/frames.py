@@ -10,7 +10,9 @@ from jinja2 import TemplateError
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
 from tooltune.formats import make_format
+from tooltune.formats.amendments import with_calls_written, with_thinking
 from tooltune.formats.base import EDITION, Format, Frame
+from tooltune.formats.native import OTHER_TARGETS
 from tooltune.formats.template import PLAIN_TEMPLATE, render
 
 log = logging.getLogger(__name__)
@@ -18,10 +20,17 @@ log = logging.getLogger(__name__)
 _TOKEN_SHAPE = re.compile(r"<\S+>|\[\S+\]")
 
 
-def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> Format:
-    """The format for this tokenizer. A trigger written like `<NAME>` is added to it as a token."""
+def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION, thinking: bool | None = None) -> Format:
+    """The format for this tokenizer. A trigger written like `<NAME>` is added to it as a token.
+
+    `thinking` holds the template's switch, and None leaves it as the template has it.
+    """
     if target.name == "auto":
-        target = replace(target, name="native" if has_own_form(tokenizer) else "json")
+        if obstacle := _obstacle_to_own_form(tokenizer):
+            log.info("target=auto chose json. %s", obstacle)
+        target = replace(target, name="json" if obstacle else "native")
+    if thinking and target.name != "native":
+        raise UsageError(f"target={target.name} never thinks. Use target=native, or leave model.thinking out.")
     as_token = target.name == "hybrid" and re.fullmatch(r"<\S+>", target.trigger)
     if as_token and target.trigger not in tokenizer.get_added_vocab():
         tokenizer.add_tokens([target.trigger], special_tokens=True)
@@ -29,6 +38,9 @@ def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> 
     if isinstance(template, dict):
         template = template.get("tool_use" if target.name == "native" else "default") or template.get("default")
     tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+    if template and target.name == "native":
+        template = with_calls_written(template, tokens, tokenizer.get_added_vocab()) if edition > 1 else template
+        template = template if thinking is None else with_thinking(template, tokens, thinking)
     control = _control_tokens(tokenizer, (template or "") + target.trigger)
     end = _end_of_turn(template, tokens, control, edition) if template else None
     if not (end or tokenizer.eos_token):
@@ -48,11 +60,16 @@ def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION) -> 
 
 def has_own_form(tokenizer: Any) -> bool:
     """Whether the model's template writes calls in a form that `native` can read."""
+    return not _obstacle_to_own_form(tokenizer)
+
+
+def _obstacle_to_own_form(tokenizer: Any) -> str:
+    """Why `native` cannot be used, if it cannot."""
     try:
         format_for(tokenizer, TargetConfig("native"))
-    except UsageError:
-        return False
-    return True
+    except UsageError as error:
+        return str(error).removesuffix(OTHER_TARGETS).strip()
+    return ""
 
 
 def suggest_native(tokenizer: Any) -> None:

@@ -18,7 +18,7 @@ from tooltune.formats.native_replies import ReplyReader
 from tooltune.formats.template import render
 from tooltune.trace import NO_TOOL_FITS, Call, Json, Reply, Tool, Turn, to_messages
 
-_ADVICE = "Use target=hermes, json or hybrid, which work with any template."
+OTHER_TARGETS = "Use target=hermes, json or hybrid, which work with any template."
 _PROBE_SCHEMA = {"type": "object", "properties": {"count": {"type": "integer", "description": "How many."}}}
 _PROBE_TOOLS = [Tool("probe_tool", "Only in the tool list.", _PROBE_SCHEMA)]
 _PROBE_CALL = Call("probe_tool", {"count": 1})
@@ -44,18 +44,24 @@ class NativeFormat(Format):
         self.family = HERMES
         try:
             if _PROBE_TOOLS[0].description not in self.prompt(_PROBE_TOOLS, [_QUESTION]):
-                raise UsageError(f"This model's chat template ignores tools, so it has no native format. {_ADVICE}")
+                raise UsageError(
+                    f"This model's chat template ignores tools, so it has no native format. {OTHER_TARGETS}"
+                )
             whole = self._render(_PROBE_TOOLS, [_QUESTION, _CALLING], add_generation_prompt=False)
         except TemplateError as error:
-            raise UsageError(f"This model's chat template cannot render a tool call ({error}). {_ADVICE}") from error
+            raise UsageError(
+                f"This model's chat template cannot render a tool call ({error}). {OTHER_TARGETS}"
+            ) from error
         written = whole.rpartition(_QUESTION.content)[2]
         if _PROBE_CALL.name not in written:
-            raise UsageError(f"This model's chat template leaves out calls, so it has no native format. {_ADVICE}")
+            raise UsageError(
+                f"This model's chat template leaves out calls, so it has no native format. {OTHER_TARGETS}"
+            )
         for family in FAMILIES:
             self.family = family
             if self._writes(_CALLING):
                 return family
-        raise UsageError(f"target=native does not know this model's form of call: {written[:200]!r}. {_ADVICE}")
+        raise UsageError(f"target=native does not know this model's form of call: {written[:200]!r}. {OTHER_TARGETS}")
 
     def _writes(self, turn: Turn) -> bool:
         """Whether the turn's calls can be written and read back."""
@@ -194,6 +200,11 @@ class NativeFormat(Format):
 
     def words_so_far(self, text: str) -> str:
         return self._reader.words_so_far(text)
+
+    def thought_closing(self, text: str) -> str:
+        closer = self.family.thought[1]
+        is_open = self.thinks and closer not in text and bool(self.parse(text).thought)
+        return "" if not is_open else f"\n{closer}\n\n" if closer == "</think>" else closer
 
     @property
     def _reader(self) -> ReplyReader:

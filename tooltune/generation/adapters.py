@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
-from tooltune.files import read_json, write_json
+from tooltune.files import dumps, read_json, write_json
 from tooltune.formats.base import EDITION, Format, Frame
 from tooltune.records import FORMAT_VERSION
 from tooltune.runs import Run, is_run, read_versioned
@@ -50,6 +50,8 @@ def edition_in(folder: str | None) -> int:
 def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Format, **facts: object) -> None:
     """Saves what is needed to prompt the adapter as it was trained."""
     base = {"name": model.name, "revision": model.revision, "bits": model.bits}
+    if model.thinking is not None:
+        base["thinking"] = model.thinking
     described = {"model": base, "target": dataclasses.asdict(target), "frame": dataclasses.asdict(fmt.frame)}
     write_json(folder / CARD, {"format_version": FORMAT_VERSION, **described, **facts})
 
@@ -109,6 +111,12 @@ def find_as_asked(source: str | None, model: ModelConfig, target: TargetConfig, 
         raise _other_target(source, "target.trigger", spec.target.trigger, target.trigger)
     if "target.tool_text" in chosen and spec.target.tool_text != target.tool_text:
         raise _other_target(source, "target.tool_text", spec.target.tool_text, target.tool_text)
+    if (
+        spec.card
+        and spec.target.name == "native"
+        and model.thinking not in (None, saved := spec.card["model"].get("thinking"))
+    ):
+        raise _other_target(source, "model.thinking", dumps(saved), dumps(model.thinking))
     base = spec.model
     if spec.adapter and chosen & {"model", "model.name"}:
         base = replace(base, name=model.name, revision=model.revision)

@@ -66,10 +66,29 @@ class LocalPolicy:
                 continue
             row.enough = self._has_enough
             places[row] = index
+        going_on: dict[Row, Row] = {}
         for row in self.run(list(places)):
             if row.status:
                 index = places[row]
-                yield index, self.reply(row, requests[index])
+                if rest := self._after_closing_thought(row, requests[index]):
+                    going_on[rest] = row
+                else:
+                    yield index, self.reply(row, requests[index])
+        for rest in self.run(list(going_on)) if going_on else ():
+            if rest.status:
+                row = going_on[rest]
+                whole = replace(rest, prompt=row.prompt, new=rest.text[len(row.prompt) :])
+                yield places[row], self.reply(whole, requests[places[row]])
+
+    def _after_closing_thought(self, row: Row, request: Request) -> Row | None:
+        """The row that goes on from one that was cut off in thought. A long thought is not a wrong answer."""
+        if row.status != "cut_off" or not request.sampling.closes_thought:
+            return None
+        closing = self.loaded.encode(self.loaded.fmt.thought_closing(self.loaded.decode(row.new)))
+        limit = min(row.limit, context_length(self.loaded.model.config) - row.length - len(closing))
+        if not closing or limit < 1:
+            return None
+        return Row(row.text + closing, limit, self._chooser(request), row.enough, row.may_continue)
 
     def row(self, request: Request) -> Row:
         """The request as tokens to continue. Raises `UsageError` if this model cannot take it."""

@@ -17,6 +17,8 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int | None = None
+    # Whether a local model that is still thinking at the limit has its thought closed, and as much room again to reply.
+    closes_thought: bool = False
 
 
 @dataclass(frozen=True)

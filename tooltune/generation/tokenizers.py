@@ -15,7 +15,7 @@ def load_format(spec: ModelSpec) -> tuple[PreTrainedTokenizerBase, Format]:
     if not spec.card:
         load_config(spec.model)
         tokenizer = fetch(AutoTokenizer, spec.model)
-        return tokenizer, format_for(tokenizer, spec.target, spec.edition)
+        return tokenizer, format_for(tokenizer, spec.target, spec.edition, spec.model.thinking)
     folder = spec.adapter or spec.model.name
     if spec.card["frame"].get("edition", 1) > EDITION:
         raise UsageError(f"{folder} was trained with a newer tooltune's prompts. Upgrade tooltune.")

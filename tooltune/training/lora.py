@@ -39,7 +39,7 @@ def lora_model(setup: Setup, checkpoint: Path | None) -> PeftModel:
     if checkpoint:  # It fits only the modules that its run began with.
         lora.exclude_modules = read_json(checkpoint / "adapter_config.json").get("exclude_modules")
     elif not lora.exclude_modules:
-        lora.exclude_modules = _all_but_the_language_model(model)
+        lora.exclude_modules = _all_but_the_language_model(model) or _mamba_outputs(model)
     set_seed(setup.args.seed)
     model = _with_lora(model, lora, setup.model)
     lora.base_model_name_or_path = base.name
@@ -53,6 +53,7 @@ def check_fit(setup: Setup) -> None:
     lora = replace(lora_config(setup.lora, setup.model), init_lora_weights=True)
     with torch.device("meta"):
         model = model_class(config).from_config(config, trust_remote_code=setup.model.trust_remote_code)
+        lora.exclude_modules = lora.exclude_modules or _mamba_outputs(model)
         _with_lora(model, lora, setup.model)
     bits = setup.model.bits
     bytes_each = bits / 8 if bits else models.pick_dtype(setup.model, setup.device).itemsize
@@ -82,6 +83,16 @@ def _all_but_the_language_model(model: PreTrainedModel) -> str | None:
     decoder = model.get_decoder()
     name = next(name for name, module in model.named_modules() if module is decoder)
     return rf"(?!{re.escape(name)}\.).*" if name else None
+
+
+def _mamba_outputs(model: PreTrainedModel) -> list[str] | None:
+    """On a GPU, Mamba's fused kernel reads `out_proj.weight` itself. LoRA there would never learn, as in Granite-H."""
+    mixers = [
+        name
+        for name, module in model.named_modules()
+        if "Mamba" in type(module).__name__ and hasattr(module, "out_proj")
+    ]
+    return [f"{name}.out_proj" for name in mixers] or None
 
 
 def _token_rows(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, fmt: Format) -> dict[str, list[int]] | None:

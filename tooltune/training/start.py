@@ -29,7 +29,10 @@ def find_start(config: Config, edition: int) -> ModelSpec:
     """`config` has been through `as_the_adapter_has_it`."""
     model = replace(config.model, adapter=None)
     if config.model.adapter is None:
-        return ModelSpec(model, config.target, edition=edition)
+        target = config.target
+        if target.name == "auto" and config.resume and is_run(config.resume):  # `auto` may know more forms by now.
+            target = replace(target, name=Run.open(config.resume).record.target or "auto")
+        return ModelSpec(model, target, edition=edition)
     return replace(adapters.find(config.model.adapter, model, config.target), model=model, edition=edition)
 
 
