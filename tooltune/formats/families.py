@@ -41,6 +41,8 @@ class Family:
     json_strings: bool = False
     # Ollama's own parser for this form, where its general one, which looks for JSON, does not do.
     ollama_parser: str = ""
+    # The value of vLLM's --tool-call-parser.
+    vllm_parser: str = ""
 
 
 def _read_json(field: Json, text: str, tools: Sequence[Tool]) -> tuple[str, list[Call]]:
@@ -86,6 +88,11 @@ _GEMMA_CALL = {
     "close": "<tool_call|>",
     "content_args": {"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
 }
+_FUNCTION_GEMMA_CALL = {
+    "open_pattern": r"<start_function_call>call:(?P<name>[^{\s]+)",
+    "close": "<end_function_call>",
+    "content_args": {"string_delims": [["<escape>", "<escape>"]], "unquoted_keys": True},
+}
 # The template names the tool before the channel, and the model often after it.
 _HARMONY_CALL = {
     "open_pattern": r"(?:<\|channel\|>\w+)?\s*to=functions\.(?P<name>[^\s<]+).*?<\|message\|>",
@@ -107,8 +114,8 @@ _DEEPSEEK_CALL = {
     },
 }
 
-HERMES = Family("Hermes", OPEN, lambda text, _: read_tagged(text), json_strings=True)
-LLAMA = Family("Llama 3", "{", lambda text, _: read_bare(text), json_strings=True)
+HERMES = Family("Hermes", OPEN, lambda text, _: read_tagged(text), json_strings=True, vllm_parser="hermes")
+LLAMA = Family("Llama 3", "{", lambda text, _: read_bare(text), json_strings=True, vllm_parser="llama3_json")
 HARMONY = Family(
     "gpt-oss",
     "to=functions.",
@@ -118,8 +125,16 @@ HARMONY = Family(
     call_end="<|call|>",
     json_strings=True,
     ollama_parser="harmony",
+    vllm_parser="openai",
 )
-_QWEN_XML = Family("Qwen XML", OPEN, partial(_read_pairs, _QWEN_CALL, _QWEN_PAIR), CLOSE, ollama_parser="qwen3-coder")
+_QWEN_XML = Family(
+    "Qwen XML",
+    OPEN,
+    partial(_read_pairs, _QWEN_CALL, _QWEN_PAIR),
+    CLOSE,
+    ollama_parser="qwen3-coder",
+    vllm_parser="qwen3_coder",
+)
 _GLM = Family(
     "GLM",
     OPEN,
@@ -127,6 +142,7 @@ _GLM = Family(
     CLOSE,
     call_end="<|observation|>",
     ollama_parser="glm-4.7",
+    vllm_parser="glm47",
 )
 _GEMMA = Family(
     "Gemma 4",
@@ -137,8 +153,25 @@ _GEMMA = Family(
     turn_lead="<|turn>model\n",
     call_end="<|tool_response>",
     ollama_parser="gemma4",
+    vllm_parser="gemma4",
 )
-_LFM = Family("LFM2", _LFM_CALLS["open"], partial(_read_python, _LFM_CALLS), _LFM_CALLS["close"], ollama_parser="lfm2")
+FUNCTION_GEMMA = Family(
+    "FunctionGemma",
+    "<start_function_call>",
+    partial(_read_json, _FUNCTION_GEMMA_CALL),
+    "<end_function_call>",
+    call_end="<start_function_response>",
+    ollama_parser="functiongemma",
+    vllm_parser="functiongemma",
+)
+_LFM = Family(
+    "LFM2",
+    _LFM_CALLS["open"],
+    partial(_read_python, _LFM_CALLS),
+    _LFM_CALLS["close"],
+    ollama_parser="lfm2",
+    vllm_parser="lfm2",
+)
 _OLMO = Family(
     "OLMo 3",
     _OLMO_CALLS["open"],
@@ -146,11 +179,19 @@ _OLMO = Family(
     _OLMO_CALLS["close"],
     json_strings=True,
     ollama_parser="olmo3",
+    vllm_parser="olmo3",
 )
 _MISTRAL = Family(
-    "Mistral", "[TOOL_CALLS]", partial(_read_json, _MISTRAL_CALL), thought=("[THINK]", "[/THINK]"), json_strings=True
+    "Mistral",
+    "[TOOL_CALLS]",
+    partial(_read_json, _MISTRAL_CALL),
+    thought=("[THINK]", "[/THINK]"),
+    json_strings=True,
+    vllm_parser="mistral",
 )
-_NEMO = Family("Mistral Nemo", "[TOOL_CALLS]", _read_listed, json_strings=True)
-_DEEPSEEK = Family("DeepSeek V4", "<｜DSML｜", partial(_read_json, _DEEPSEEK_CALL), "invoke>")
+_NEMO = Family("Mistral Nemo", "[TOOL_CALLS]", _read_listed, json_strings=True, vllm_parser="mistral")
+_DEEPSEEK = Family(
+    "DeepSeek V4", "<｜DSML｜", partial(_read_json, _DEEPSEEK_CALL), "invoke>", vllm_parser="deepseek_v4"
+)
 
-FAMILIES = (HERMES, LLAMA, HARMONY, _QWEN_XML, _GLM, _GEMMA, _LFM, _OLMO, _MISTRAL, _NEMO, _DEEPSEEK)
+FAMILIES = (HERMES, LLAMA, HARMONY, _QWEN_XML, _GLM, _GEMMA, FUNCTION_GEMMA, _LFM, _OLMO, _MISTRAL, _NEMO, _DEEPSEEK)
