@@ -17,6 +17,7 @@ from tooltune.errors import UsageError, first_line
 from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, make_format
 from tooltune.formats.base import DECODER, Frame, to_call
+from tooltune.generation.ollama_context import was_cut
 from tooltune.generation.request import Policy, Request
 from tooltune.generation.shots import with_every_result
 from tooltune.messages import to_api_messages
@@ -91,6 +92,8 @@ class EndpointPolicy:
             conversation = _native_conversation(request, names, self._edition)
         try:
             completion = self._complete(client, conversation, request)
+            if was_cut(completion, conversation, self._base_url, self._key):
+                return Reply("Ollama cut the prompt to fit its context.", None, status="failed", too_long=True)
             choice = completion["choices"][0]
             text = self._without_key(choice["message"].get("content") or "")
             reply = self._fmt.parse(text) if self._fmt else _native_reply(text, choice["message"], names)
