@@ -11,10 +11,11 @@ from pathlib import Path
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.pipeline import traces_at
-from tooltune.exporting.runtime_checks import check_runtimes, references
+from tooltune.exporting.comparison import references
+from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.exporting.samples import Samples
 from tooltune.generation import adapters, models
-from tooltune.generation.inference import for_inference
+from tooltune.generation.local import LocalSource
 
 CONTEXT = 8192
 
@@ -30,8 +31,8 @@ def main() -> None:
     loaded = models.load(spec)
     held_out = traces_at(arguments.run / "validation.jsonl")
     steps = Samples(held_out, own=True).steps(loaded.fmt, count=sys.maxsize)
-    with for_inference(loaded.model):
-        wanted = references(loaded, steps)
+    with LocalSource(loaded, batch_size=16).open() as policy:
+        wanted = references(loaded, policy, steps)
     checks = check_runtimes(arguments.export, loaded.fmt, wanted, CONTEXT)
     results = {
         "model": spec.model.name,

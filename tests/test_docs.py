@@ -20,6 +20,7 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
         "inspect": ["--model", model],
         "train": [f"model.name={model}", "trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4"],
         "sample": ["--attempts", "1", "--max-new-tokens", "4"],
+        "export": ["--tolerance", "1"],
         "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
     }
     pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/tasks.md", "docs/mistakes.md"]

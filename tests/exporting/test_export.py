@@ -77,7 +77,7 @@ def test_the_card_gives_scores_with_split_and_count(cli, quick):
 
 def test_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lessons, tmp_path):
     run = tiny.train_by_heart(model, lessons, tmp_path / "run", bits=4)
-    assert "of 16 sample prompts" in cli("export", run, "-o", "merged", "--merge").out
+    assert "5 of 5 replies have the adapter's calls" in cli("export", run, "-o", "merged", "--merge").out
     assert {weight.dtype for weight in load_file("merged/model.safetensors").values()} == {torch.float32}
     assert "quantization" not in Path("merged/config.json").read_text()
     cli("eval", "merged", f"eval.path={lessons}", "output_dir=e")
@@ -123,7 +123,7 @@ def test_a_gguf_that_cannot_be_made_is_refused_at_once(cli, tuned, tmp_path, mon
 
 
 def test_a_converter_that_fails_is_quoted_and_nothing_is_written(cli, tuned, tmp_path, monkeypatch):
-    (tmp_path / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model Tiny is not supported')")
+    (tmp_path / "convert_hf_to_gguf.py").write_text('"LlamaForCausalLM"; exit("Model Tiny is not supported")')
     monkeypatch.setenv("LLAMA_CPP_DIR", str(tmp_path))
     result = cli("export", tuned, "-o", "out", "--gguf", "f16", "--no-runtime-check", code=1)
     assert "Model Tiny is not supported" in result.err

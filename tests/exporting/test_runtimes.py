@@ -1,10 +1,15 @@
 """Exports in the real llama.cpp and Ollama. `make test-runtimes` installs both, and runs these."""
 
 import json
+import re
+import subprocess
+import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import openai
+import psutil
 import pytest
 from transformers import AutoTokenizer
 
@@ -117,12 +122,58 @@ def test_export_says_what_it_checked_and_that_these_calls_come_back_as_text(cli,
     assert "model.gguf" in listed and "Modelfile" in listed
 
 
-def test_without_pinned_tools_the_difference_is_shown_with_its_mends(cli, learned):
-    out = cli("export", learned("hermes"), "-o", "out", "--gguf", "Q4_K_M", "--no-pin-tools").out
+def test_a_gguf_whose_prompt_loses_a_default_in_ollama_is_not_written(cli, learned):
+    command = ["export", learned("hermes"), "-o", "out", "--gguf", "Q4_K_M", "--no-pin-tools"]
+    err = cli(*command, code=1).err
+    assert "In Ollama, 2 of 2 prompts differ in meaning" in err and list(Path().iterdir()) == []
+    assert "leave out --no-pin-tools, or train with target.tool_text=ollama" in err
+    out = cli(*command, "--tolerance", "1").out
     assert "model.gguf (q4_k_m)" in out and "llama.cpp: it starts. 2 of 2 prompts" in out
-    assert "Ollama: it starts. 0 of 2 prompts" in out and "A prompt DIFFERS" in out
-    assert "leave out --no-pin-tools, or train with target.tool_text=ollama" in out
+    assert "Ollama: it starts. 0 of 2 prompts" in out and "A prompt DIFFERS in meaning" in out
     assert "Get a forecast." not in Path("out/Modelfile").read_text()
+
+
+def test_sigterm_ends_the_runtime_and_leaves_no_scratch_files(learned, tmp_path):
+    command = tiny.command("export", learned("hermes"), "-o", "out", "--gguf", "q8_0")
+    with psutil.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        children = []
+        while not any("runner" in words for words in map(words_of, children)):  # Ollama's, which holds the model.
+            assert process.poll() is None
+            time.sleep(0.01)
+            children = process.children(recursive=True)
+        process.terminate()
+        assert process.wait(60) == 130
+    assert not any(map(words_of, children)) and list(tmp_path.iterdir()) == []
+
+
+def words_of(process):
+    """Its command line, which is empty once it has ended."""
+    with suppress(psutil.Error):
+        return process.cmdline()
+    return []
+
+
+def test_the_runtimes_keep_to_the_threads_that_export_was_given(exported):
+    with runtimes.llama_cpp(exported("hermes"), CONTEXT):
+        assert any("--threads 1" in " ".join(words_of(child)) for child in psutil.Process().children())
+    with runtimes.ollama(exported("hermes"), CONTEXT) as runtime:
+        assert re.search(r"num_thread +1\b", runtime.post("/api/show", {"model": runtimes.MODEL})["parameters"])
+
+
+def test_scoring_notices_a_prompt_that_ollama_cut(cli, exported):
+    long, short = user("rain " * 400), user("Oslo?")
+    calling = calls(("forecast", {"town": "Oslo"}))
+    earlier = replace(ANSWER, weight=0)
+    histories = [[long], [long, earlier, short], [short], [user("Hi"), earlier, short]]
+    tiny.write("steps.jsonl", [trace([FORECAST], *history, calling) for history in histories])
+    with runtimes.ollama(exported("hermes"), CONTEXT) as runtime:
+        small = {"model": "small", "from": runtimes.MODEL, "parameters": {"num_ctx": 256}, "stream": False}
+        runtime.post("/api/create", small)
+        endpoint = [f"eval.endpoint.url={runtime.url}", "eval.endpoint.model=small", "eval.endpoint.native_tools=true"]
+        err = cli("eval", *endpoint, "eval.path=steps.jsonl", "eval.max_new_tokens=4", "output_dir=e").err
+    assert "Ollama cuts prompts to the 256 tokens" in err
+    (predictions,) = Path("e/eval").glob("*/predictions.jsonl")
+    assert sum("Ollama cut the prompt" in line for line in predictions.read_text().splitlines()) == 2
 
 
 def test_a_gguf_that_no_runtime_loads_is_not_written(cli, learned, monkeypatch):
@@ -225,3 +276,30 @@ def test_a_pinned_modelfile_still_follows_the_request(weights):
     with runtimes.ollama(weights, CONTEXT) as runtime:
         for tools in ([], [changed, SHIP], [tiny.NOTE]):
             assert_same_prompts(runtime, fmt, [[ASKING], quoting], tools)
+
+
+def test_a_pinned_tool_is_used_only_while_all_that_ollama_passes_on_is_unchanged(weights):
+    def paint(coats=(1, 2.5, 1e-7), colour="<red>", finish="matt", unit="mm", width="Wide.", default=1):
+        properties = {
+            "coats": {"type": ["number"], "enum": list(coats), "default": default},
+            "colours": {"type": "array", "items": {"type": "string", "enum": [colour], "title": "Łódź"}},
+            "finish": {"anyOf": [{"enum": [finish], "type": "string"}, {"type": "null"}]},
+            "wall": {"type": "object", "properties": {"w": {"description": width, "type": "integer"}, "d": {}}},
+            "unit": {"$ref": "#/$defs/Unit"},
+            "spare": {"type": "object", "properties": {}, "required": []},
+        }
+        definitions = {"Unit": {"type": "string", "enum": [unit]}}
+        return Tool("paint", "Paints.", written={"type": "object", "$defs": definitions, "properties": properties})
+
+    fmt = format_on("smollm2", "hermes")
+    (weights / modelfile.FILE).write_text(modelfile.modelfile(fmt, [paint()], CONTEXT, adds_bos=False))
+    changes = {"coats": (1, 77), "colour": "teal", "finish": "gloss", "width": "Broad."}
+    with runtimes.ollama(weights, CONTEXT) as runtime:
+
+        def prompt(**changed):
+            return runtime.prompt(chat_request(fmt, [paint(**changed)], [ASKING]))
+
+        pinned = fmt.prompt([paint()], [ASKING])
+        assert prompt() == prompt(default=2) == pinned and prompt(unit="cm") != pinned
+        for key, value in changes.items():
+            assert (value if isinstance(value, str) else "77") in prompt(**{key: value})

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from tooltune.cli.arguments import add_command
-from tooltune.exporting.options import Options
+from tooltune.exporting.options import MAX_TASKS, Options
 
 
 def add_export_commands(commands: Any) -> None:
     export = add_command(
         commands, "export", "export:export", "write a checked adapter, merged model or GGUF, with its card"
     )
-    export.add_argument("run", metavar="RUN")
+    export.add_argument("run", metavar="RUN", help="a run folder, an adapter, or a base model")
     export.add_argument("-o", "--output", type=Path, required=True, metavar="DIR")
 
     publish = add_command(commands, "publish", "export:publish", "upload an export to the Hugging Face Hub")
@@ -23,7 +23,7 @@ def add_export_commands(commands: Any) -> None:
     for command in (export, publish):
         command.add_argument("--merge", action="store_true", help="merge the adapter into the base model")
         command.add_argument(
-            "--tolerance", type=float, metavar="SHARE", help="of sample prompts whose calls may differ"
+            "--tolerance", type=float, metavar="SHARE", help="of sample steps and tasks on which the export may differ"
         )
         command.add_argument(
             "--base-model", metavar="ORG/NAME", help="the public name of a base model in a local folder"
@@ -32,7 +32,10 @@ def add_export_commands(commands: Any) -> None:
             "--gguf", metavar="TYPE", help="also write model.gguf and Ollama's Modelfile: f16, q8_0, q4_k_m, ..."
         )
         command.add_argument(
-            "--traces", type=Path, metavar="FILE", help="check the GGUF on these, and pin their tools for Ollama"
+            "--traces", type=Path, metavar="FILE", help="check the export on these, and pin their tools for Ollama"
+        )
+        command.add_argument(
+            "--max-tasks", type=int, default=MAX_TASKS, metavar="N", help=f"held-out tasks to play ({MAX_TASKS})"
         )
         command.add_argument("--no-pin-tools", action="store_true", help="keep your tools' text out of the Modelfile")
         command.add_argument("--no-runtime-check", action="store_true", help="do not start llama.cpp or Ollama")
@@ -48,6 +51,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         gguf=arguments.gguf,
         traces=arguments.traces,
         pin_tools=not arguments.no_pin_tools,
+        max_tasks=arguments.max_tasks,
         check_runtimes=not arguments.no_runtime_check,
     )
 

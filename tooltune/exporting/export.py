@@ -1,108 +1,157 @@
 """Writes a PEFT folder, a merged model or a GGUF, and checks each where it runs."""
 
 import logging
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import RunError, UsageError
-from tooltune.exporting import weights
+from tooltune.exporting import vllm, weights
+from tooltune.exporting.acceptance import Acceptance
 from tooltune.exporting.checks import Checks
+from tooltune.exporting.comparison import Agreement, Reference, compare_reloaded, references
 from tooltune.exporting.gguf_export import GgufExport
-from tooltune.exporting.model_card import model_card
+from tooltune.exporting.model_card import Loading, model_card
 from tooltune.exporting.options import Options
 from tooltune.exporting.samples import Samples
 from tooltune.files import atomic_folder, read_json, write_json, write_text
-from tooltune.formats.template import DATE
+from tooltune.formats.amendments import with_fixed_date
+from tooltune.formats.grammar import Constraint
 from tooltune.generation import adapters, models
 from tooltune.generation.adapters import CARD, ModelSpec
-from tooltune.generation.local import LocalPolicy
+from tooltune.generation.local import LocalSource
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.pretrained import model_class
-from tooltune.generation.request import Request, Sampling
+from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL
 from tooltune.runs import is_run, refuse_used
-from tooltune.trace import Call, Json, to_messages
+from tooltune.trace import Json
 
 log = logging.getLogger(__name__)
 
-# The share of sample prompts whose calls may differ. Merging rounds the weights; copying does not.
-MERGE_TOLERANCE = 0.125
 # Where the card's snippet loads from, until `publish` knows the repository.
 PLACEHOLDER = "path/to/this/folder"
-
-# A prompt's tokens by the tokenizer's own template, and the reply's calls, or its text if none parse.
-Outcome = tuple[list[int], tuple[Call, ...] | str]
+_BATCH_SIZE = 16
 
 
 def export(source: str, output: Path, options: Options) -> Checks:
-    """The folder appears only if the checks pass."""
+    """The folder appears only if the checks pass. `source` is a run, an adapter or a whole model."""
     refuse_used(output)
-    spec = adapters.find(source, ModelConfig(trust_remote_code=options.trust_remote_code), TargetConfig())
-    if not spec.adapter or not spec.card:
-        raise UsageError(f"{source} is not an adapter that tooltune trained. Name a run folder.")
-    run = _run_of(spec.adapter)
-    gguf = GgufExport(options, run) if options.gguf is not None else None
-    card = spec.card | {"model": _public_base(spec, options)}
-    loaded = models.load(spec)
-    wanted = _outcomes(loaded)
-    dtype = str(loaded.model.dtype).removeprefix("torch.")
-    loader = model_class(loaded.model.config).__name__
-    with atomic_folder(output) as folder:
-        write_json(folder / CARD, card)
+    spec = adapters.find(source, ModelConfig(trust_remote_code=options.trust_remote_code), TargetConfig("auto"))
+    if spec.adapter and not spec.card:
+        raise UsageError(f"{source} is not an adapter that tooltune trained. Name a run folder, or a base model.")
+    options = options if spec.adapter else replace(options, merge=True)
+    run = _run_of(spec.adapter) if spec.adapter else None
+    samples = Samples.find(run, options.traces)
+    acceptance = Acceptance(run, samples, options)
+    if not samples.own and acceptance.traces:  # A run of the first release kept no samples.
+        samples = Samples(acceptance.traces, own=True)
+    gguf = GgufExport(options, samples, spec.model) if options.gguf is not None else None
+    with _stopping_on_sigterm(), atomic_folder(output) as folder:
+        if start := acceptance.starting_model(spec):
+            with LocalSource(start, _BATCH_SIZE).open() as policy:
+                acceptance.play(STARTING_MODEL, policy)
+            del policy
+        loaded = models.load(spec)
+        fmt = loaded.fmt
+        loaded.tokenizer.chat_template = with_fixed_date(fmt.chat_template)
+        dtype = str(loaded.model.dtype).removeprefix("torch.")
+        loading = Loading(PLACEHOLDER, model_class(loaded.model.config).__name__, dtype, vllm.tool_call_parser(fmt))
+        card = _write_card(source, spec, loaded, options, folder)
+        wanted = _observe(loaded, samples, acceptance, ADAPTER if spec.adapter else STARTING_MODEL)
         weights.write_tokenizer(loaded, folder)
-        if gguf:
-            gguf.observe(loaded)
         if options.merge:
             weights.write_merged(loaded, spec, folder)
         else:
-            weights.write_adapter(spec.adapter, card["model"], folder)
+            weights.write_adapter(loaded, spec, card["model"], folder)
         if gguf:
-            gguf.write(loaded, spec, folder)
-        fmt = loaded.fmt
+            gguf.write(loaded, spec, folder, acceptance.traces)
         del loaded
-        checks = Checks(_count_same(wanted, spec, card, folder, options), len(wanted), dtype)
-        checks.gguf = gguf.check(fmt, folder) if gguf else None
-        write_text(folder / "README.md", model_card(card, run, options.merge, PLACEHOLDER, checks, loader))
+        # A copied adapter beside a GGUF would only play the same tasks with the same numbers again.
+        reloaded = _reload(spec, card, folder, options, wanted, acceptance if options.merge or not gguf else None)
+        checks = Checks(reloaded, options.merge, is_tuned=not card.get("untuned"))
+        checks.gguf = gguf.check(fmt, folder, wanted, acceptance) if gguf else None
+        checks.acceptance = acceptance.report(output)
+        _settle(checks, acceptance, options.tolerance)
+        write_text(folder / "README.md", model_card(card, run, loading, checks))
     if not options.merge and read_json(output / "adapter_config.json").get("trainable_token_indices"):
         log.warning("This adapter has trained token rows, which vLLM cannot load. For vLLM, export with --merge.")
     return checks
 
 
-def _count_same(wanted: list[Outcome], spec: ModelSpec, card: Json, folder: Path, options: Options) -> int:
-    """Loads the export again. Raises `RunError` if too many outcomes differ."""
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """SIGTERM then acts as Ctrl-C does: the blocks on the way out end the runtimes and remove scratch files."""
+    is_free = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if is_free:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        if is_free:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _observe(loaded: LoadedModel, samples: Samples, acceptance: Acceptance, player: str) -> list[Reference]:
+    """Notes what the model does, before merging uses it up."""
+    with LocalSource(loaded, _BATCH_SIZE).open() as policy:
+        steps = samples.steps(loaded.fmt)
+        wanted = references(loaded, policy, steps)
+        if not samples.own and loaded.fmt.has_grammar and not any(each.reply.calls for each in wanted):
+            # A model for a few tools may rightly leave others alone. Made to call them, it still shows its weights.
+            forced = Constraint(must_call=True, parallel=False)
+            wanted += references(loaded, policy, [replace(step, constraint=forced) for step in steps if step.tools])
+        acceptance.play(player, policy)
+    return wanted
+
+
+def _reload(
+    spec: ModelSpec, card: Json, folder: Path, options: Options, wanted: list[Reference], acceptance: Acceptance | None
+) -> Agreement:
     if options.merge:
-        written = ModelSpec(replace(spec.model, name=str(folder), revision=None, bits=None), spec.target, None, card)
+        target = TargetConfig(**card["target"])
+        written = ModelSpec(replace(spec.model, name=str(folder), revision=None, bits=None), target, None, card)
     else:
         written = ModelSpec(spec.model, spec.target, folder, card)
-    same = sum(ours == theirs for ours, theirs in zip(wanted, _outcomes(models.load(written)), strict=True))
-    usual = MERGE_TOLERANCE if options.merge else 0
-    tolerance = usual if options.tolerance is None else options.tolerance
-    if len(wanted) - same > tolerance * len(wanted):
-        raise RunError(
-            f"The export differs from the adapter on {len(wanted) - same} of {len(wanted)} sample prompts, over the "
-            f"tolerance of {tolerance:g}, so nothing was written. Export without --merge, or raise --tolerance."
-        )
-    return same
+    source = LocalSource(written, _BATCH_SIZE)
+    with source.open() as policy:
+        agreement = compare_reloaded(source.loaded(), policy, wanted)
+        if acceptance:
+            acceptance.play("export in transformers", policy)
+    return agreement
 
 
-def _outcomes(loaded: LoadedModel) -> list[Outcome]:
-    short = Sampling(max_new_tokens=96)
-    requests = [Request(trace.tools, trace.turns[:1], sampling=short) for trace in Samples.synthetic().traces]
-    replies = dict(LocalPolicy(loaded).replies(requests))
-    outcomes: list[Outcome] = []
-    for index, request in enumerate(requests):
-        tools = [tool.as_written() for tool in request.tools]
-        # The two loads may fall on either side of midnight.
-        prompt = loaded.tokenizer.apply_chat_template(
-            to_messages(request.turns), tools=tools, add_generation_prompt=True, strftime_now=DATE.strftime
-        )
-        reply = replies[index]
-        outcomes.append((prompt["input_ids"], reply.text if reply.calls is None else reply.calls))
-    return outcomes
+def _settle(checks: Checks, acceptance: Acceptance, tolerance: float | None) -> None:
+    """Raises `RunError` if the export is not to be written. The run's report gets the verdicts either way."""
+    fault = checks.fault(tolerance) or acceptance.fault()
+    if checks.acceptance:
+        acceptance.record(checks.acceptance, fault and f"Not written. {fault}")
+    if fault:
+        log.info("%s", "\n".join(checks.lines()))
+        raise RunError(f"Nothing was written. {fault}")
 
 
-def _public_base(spec: ModelSpec, options: Options) -> Json:
-    base = spec.card["model"]
+def _write_card(source: str, spec: ModelSpec, loaded: LoadedModel, options: Options, folder: Path) -> Json:
+    """Writes tooltune.json, with no local path in it."""
+    card = spec.card
+    if not card:
+        base = replace(spec.model, name=str(Path(source).expanduser().resolve()))
+        if not Path(base.name).is_dir():  # The Hub's cache names a model's folder after its revision.
+            base = replace(base, name=source, revision=Path(spec.model.name).name)
+        target = replace(spec.target, name=loaded.fmt.name)
+        adapters.write_card(folder, base, target, loaded.fmt, stops=loaded.stops, untuned=True)
+        card = read_json(folder / CARD)
+    card = card | {"model": _public_base(card["model"], options)}
+    write_json(folder / CARD, card)
+    return card
+
+
+def _public_base(base: Json, options: Options) -> Json:
     if options.base_model and options.base_model != base["name"]:
         return base | {"name": options.base_model, "revision": None}  # A revision belongs to one repository.
     if not Path(base["name"]).is_absolute():

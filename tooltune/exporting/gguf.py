@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from tooltune.envs.bfcl.download import pip_command
@@ -56,13 +58,33 @@ class Toolchain:
         require_extra("gguf", "sentencepiece")
         return cls(kind, _converter(), quantiser)
 
+    def require_known(self, name: str, architectures: Sequence[str]) -> None:
+        """Refuses a model of a kind that the converter's source does not name."""
+        if architectures and not any(f'"{architecture}"' in self._source for architecture in architectures):
+            raise UsageError(
+                f"{name} cannot become a GGUF: llama.cpp's converter does not know {architectures[0]}. "
+                f"Export without --gguf, or try a newer llama.cpp. {_OWN_COPY}"
+            )
+
+    @cached_property
+    def _source(self) -> str:
+        script = self.converter.resolve()
+        return "".join(file.read_text(encoding="utf-8") for file in (script, *script.parent.glob("conversion/*.py")))
+
     def convert(self, model: Path, output: Path, name: str) -> None:
         """`name` goes into the file, in place of the folder's."""
         first = model / "wide.gguf" if self.quantiser else output
         kind = "f16" if self.quantiser else self.kind
         log.info("Converting to GGUF (%s).", self.kind)
         options = [f"--outfile={first.absolute()}", f"--outtype={kind}", f"--model-name={name}"]
-        _run("converter", [sys.executable, self.converter, model.absolute(), *options])
+        # Qwen3.5's config announces layers for speculative decoding, which transformers neither loads nor saves.
+        if (
+            "mtp_num_hidden_layers" in (model / "config.json").read_text(encoding="utf-8")
+            and "--no-mtp" in self._source
+        ):
+            options.append("--no-mtp")
+        launcher = ["-P", str(Path(__file__).with_name("run_converter.py"))] if self.converter == _pinned_copy() else []
+        _run("converter", [sys.executable, *launcher, self.converter, model.absolute(), *options])
         if self.quantiser:
             _run("quantiser", [self.quantiser, first.absolute(), output.absolute(), self.kind])
 
@@ -96,10 +118,13 @@ def _converter() -> Path:
         return source / CONVERTER
     if installed := shutil.which(CONVERTER):
         return Path(installed)
-    folder = cache_dir() / f"{PACKAGE}-{VERSION}-converter"
-    if not (folder / CONVERTER).is_file():
-        _fetch(folder)
-    return folder / CONVERTER
+    if not _pinned_copy().is_file():
+        _fetch(_pinned_copy().parent)
+    return _pinned_copy()
+
+
+def _pinned_copy() -> Path:
+    return cache_dir() / f"{PACKAGE}-{VERSION}-converter" / CONVERTER
 
 
 def _fetch(folder: Path) -> None:

@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from jinja2 import TemplateError
+
 from tooltune.config import ModelConfig
-from tooltune.errors import RunError
 from tooltune.exporting import gguf, weights
+from tooltune.exporting.acceptance import Acceptance
 from tooltune.exporting.checks import GgufChecks
+from tooltune.exporting.comparison import Reference
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.options import Options
-from tooltune.exporting.runtime_checks import Reference, check_runtimes, references
+from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.exporting.samples import MOST_PINNED, Samples
 from tooltune.files import read_json, write_json, write_text
 from tooltune.formats import Format
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.models import LoadedModel
-from tooltune.trace import Tool, Turn
+from tooltune.generation.pretrained import load_config
+from tooltune.generation.request import Policy
+from tooltune.trace import Tool, Trace, Turn
 
 # Ollama's default of 4,096 tokens would drop the start of a long conversation without a word.
 _LEAST_CONTEXT = 8192
@@ -28,24 +33,18 @@ _LEAST_CONTEXT = 8192
 class GgufExport:
     """The steps that `--gguf` adds. What can be refused is refused on creation, before any weights are loaded."""
 
-    def __init__(self, options: Options, run: Path | None) -> None:
+    def __init__(self, options: Options, samples: Samples, base: ModelConfig) -> None:
         self._options = options
-        self._samples = Samples.find(run, options.traces)
+        self._samples = samples
         self._toolchain = gguf.Toolchain.find(options.gguf or "")
-        self._pinned = _tools_to_pin(self._samples) if options.pin_tools else []
-        self._references: list[Reference] = []
+        self._toolchain.require_known(base.name, load_config(base).architectures or ())
+        self._pinned = _tools_to_pin(samples) if options.pin_tools else []
         self._context = 0
 
-    def observe(self, loaded: LoadedModel) -> None:
-        """Notes what the adapter does, before merging uses it up."""
-        steps = self._samples.steps(loaded.fmt)
-        longest = max((len(loaded.encode(loaded.fmt.prompt(step.tools, step.turns))) for step in steps), default=0)
+    def write(self, loaded: LoadedModel, spec: ModelSpec, folder: Path, tasks: Sequence[Trace]) -> None:
+        """Into a folder that has the rest of the export. The context has room for these tasks too."""
+        longest = _longest_prompt(loaded, [*self._samples.traces, *tasks])
         self._context = _context_for(longest, models.context_length(loaded.model.config))
-        if self._options.check_runtimes:
-            self._references = references(loaded, steps)
-
-    def write(self, loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
-        """Into a folder that has the rest of the export."""
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             merged = Path(scratch)
             if self._options.merge:
@@ -56,22 +55,13 @@ class GgufExport:
             _write_gguf(self._toolchain, merged, loaded.fmt, spec.model, folder)
         _write_modelfile(loaded.fmt, self._pinned, self._context, folder)
 
-    def check(self, fmt: Format, folder: Path) -> GgufChecks:
-        """A difference is reported and fails nothing, since quantising is meant to round, unless a tolerance is set."""
+    def check(self, fmt: Format, folder: Path, wanted: Sequence[Reference], acceptance: Acceptance) -> GgufChecks:
+        def play(runtime: str, policy: Policy) -> None:
+            acceptance.play(f"{self._toolchain.kind} in {runtime}", policy, at_once=1)
+
         options = self._options
-        found = check_runtimes(folder, fmt, self._references, self._context) if options.check_runtimes else []
-        installed = [check for check in found if check.installed]
-        if installed and not any(check.ran for check in installed):
-            raise RunError(
-                f"{installed[0].name} cannot run the GGUF ({installed[0].failure}), so nothing was written. "
-                "Upgrade it, or pass --no-runtime-check."
-            )
-        for check in installed:
-            if options.tolerance is not None and check.compared - check.same_calls > options.tolerance * check.compared:
-                raise RunError(
-                    f"In {check.name}, only {check.same_calls} of {check.compared} replies have the adapter's calls, "
-                    "so nothing was written. Choose a wider --gguf type, or raise --tolerance."
-                )
+        free = [reference for reference in wanted if not reference.request.constraint]
+        found = check_runtimes(folder, fmt, free, self._context, play) if options.check_runtimes else []
         return GgufChecks(
             kind=self._toolchain.kind,
             target=fmt.name,
@@ -116,6 +106,15 @@ def _tools_to_pin(samples: Samples) -> list[Tool]:
     """The user's tools, if they are few enough to be one list."""
     tools = samples.tools()
     return tools if samples.own and len(tools) <= MOST_PINNED else []
+
+
+def _longest_prompt(loaded: LoadedModel, traces: Sequence[Trace]) -> int:
+    """In tokens."""
+    prompts = [""]
+    for trace in traces:
+        with suppress(TemplateError):
+            prompts += [loaded.fmt.prompt(trace.tools, trace.turns[:last]) for last in trace.targets[-1:]]
+    return len(loaded.encode(max(prompts, key=len)))
 
 
 def _context_for(longest_prompt: int, most: int) -> int:

@@ -1,5 +1,6 @@
 """The model card of an export. It is made from the run, and holds nothing private."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
@@ -13,20 +14,30 @@ from tooltune.runs import Run
 from tooltune.trace import Json
 
 
-def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Checks, loader: str) -> str:
-    """`card` is the adapter's tooltune.json, and `loader` the name of transformers' class that loads the model."""
+@dataclass(frozen=True)
+class Loading:
+    """How others load the export. `loader` is a class of transformers."""
+
+    repo: str
+    loader: str
+    dtype: str
+    vllm_parser: str
+
+
+def model_card(card: Json, run: Path | None, loading: Loading, checks: Checks) -> str:
+    """`card` is the adapter's tooltune.json."""
     report = run / "data_report.json" if run else None
     record = Run.open(run).record if run and report and report.exists() else RunRecord()
     evaluations = [each for each in record.evals if each.epoch in (0, card.get("epoch"))]
     base = card["model"]["name"]
     data = read_json(report) if report and report.exists() else {}
-    tags = ["tooltune", "function-calling", "lora"]
+    tags = ["tooltune", "function-calling", *(["lora"] if checks.is_tuned else [])]
     if checks.gguf:
         tags.append("gguf")
     if data.get("teachers"):
         tags.append("synthetic-data")
     header = {
-        "library_name": "transformers" if merged else "peft",
+        "library_name": "transformers" if checks.merged else "peft",
         **({"base_model": base} if "/" in base else {}),
         "pipeline_tag": "text-generation",
         "tags": tags,
@@ -36,11 +47,12 @@ def model_card(card: Json, run: Path | None, merged: bool, repo: str, checks: Ch
     return environment.from_string(Path(__file__).with_name("model_card.jinja").read_text(encoding="utf-8")).render(
         header=yaml.safe_dump(header, sort_keys=False),
         card=card,
-        merged=merged,
-        repo=repo,
+        merged=checks.merged,
+        repo=loading.repo,
+        dtype=loading.dtype,
+        vllm_parser=loading.vllm_parser,
         check=checks,
-        loader=loader,
-        reads_date=card["target"]["name"] == "native" and "strftime_now" in card["frame"]["template"],
+        loader=loading.loader,
         sources=[_source(source) for source in record.inputs if source.trained_on],
         report=data,
         scores={title: tables.score_rows(group) for title, group in tables.comparable(evaluations).items()},

@@ -1,39 +1,28 @@
 """Tries a GGUF in each runtime that is installed, against what the adapter saw and did."""
 
 import json
-import os
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tooltune.exporting import runtimes
+from tooltune.exporting.comparison import Agreement, Reference, first_difference, means_the_same
 from tooltune.exporting.runtimes import Runtime, RuntimeFailure
-from tooltune.files import dumps
-from tooltune.formats import ArrayFormat, Format
+from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.base import DECODER
+from tooltune.formats.families import FUNCTION_GEMMA
 from tooltune.formats.native import call_id, spoken
-from tooltune.generation.local import LocalPolicy
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request
+from tooltune.generation.request import Policy, Request
+from tooltune.progress import shown
 from tooltune.trace import Call, Json, Reply, Tool, Turn, to_messages
+
+log = logging.getLogger(__name__)
 
 Starter = Callable[[Path, int], AbstractContextManager[Runtime]]
 RUNTIMES: dict[type[Runtime], Starter] = {runtimes.LlamaCpp: runtimes.llama_cpp, runtimes.Ollama: runtimes.ollama}
-
-
-@dataclass(frozen=True)
-class Reference:
-    """One step, with the tokens that training gives it and the adapter's reply."""
-
-    request: Request
-    ids: list[int]
-    reply: Reply
-
-    @property
-    def is_comparable(self) -> bool:
-        """A runtime may mend or refuse a broken reply, so only whole ones are compared."""
-        return self.reply.status == "ok" and self.reply.calls is not None
+THINKING_OFF = {"reasoning_effort": "none"}
 
 
 @dataclass
@@ -42,14 +31,11 @@ class RuntimeCheck:
 
     name: str
     installed: bool = True
-    # Why it did not start.
+    # Why it cannot run the model.
     failure: str = ""
-    steps: int = 0
-    same_prompts: int = 0
-    compared: int = 0
-    same_calls: int = 0
-    prompt_difference: str = ""
-    call_difference: str = ""
+    # Whether it gives training's prompt only to a request with `THINKING_OFF`.
+    needs_thinking_off: bool = False
+    agreement: Agreement = field(default_factory=Agreement)
 
     @property
     def ran(self) -> bool:
@@ -62,95 +48,121 @@ class RuntimeCheck:
         if self.failure:
             return [f"{self.name}: FAILED to run this model: {self.failure}"]
         exactly = "text and number of tokens" if self.name == runtimes.Ollama.name else "tokens"
-        lines = [
-            f"{self.name}: it starts. {self.same_prompts} of {self.steps} prompts have the {exactly} of training, "
-            f"and {self.same_calls} of {self.compared} replies have the adapter's calls."
+        found = self.agreement
+        return [
+            f"{self.name}: it starts. {found.same_prompts} of {found.steps} prompts have the {exactly} of training, "
+            f"and {found.calls_summary}.",
+            *(f"  {line}" for line in [*filter(None, [self.condition]), *found.differences()]),
         ]
-        if self.compared < self.steps:
-            lines.append(f"  Not compared: {self.steps - self.compared} steps where the adapter's reply is broken.")
-        if self.prompt_difference:
-            lines.append(f"  A prompt DIFFERS: {self.prompt_difference}")
-        if self.call_difference:
-            lines.append(f"  A reply differs: {self.call_difference}")
-        return lines
+
+    @property
+    def condition(self) -> str:
+        """What a client must do to get the results of this check."""
+        if not self.needs_thinking_off:
+            return ""
+        return (
+            f"{self.name} uses a template of its own for this model, which turns thinking on. "
+            'Send "reasoning_effort": "none" with every request, or "think": false to /api/chat, as this check did.'
+        )
 
 
-def references(loaded: LoadedModel, steps: Sequence[Request]) -> list[Reference]:
-    """Asks the adapter."""
-    replies = dict(LocalPolicy(loaded).replies(steps))
-    prompts = [loaded.encode(loaded.fmt.prompt(step.tools, step.turns)) for step in steps]
-    return [Reference(step, prompts[index], replies[index]) for index, step in enumerate(steps)]
+class RuntimePolicy:
+    """Asks a runtime as a plain client of its chat completions does."""
+
+    def __init__(self, runtime: Runtime, fmt: Format) -> None:
+        self._runtime = runtime
+        self._fmt = fmt
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        return enumerate(map(self.reply, requests))
+
+    def reply(self, request: Request) -> Reply:
+        body = chat_request(self._fmt, request.tools, request.turns)
+        try:
+            completion = self._runtime.chat({**body, "temperature": 0, "max_tokens": request.sampling.max_new_tokens})
+        except RuntimeFailure as failure:
+            return Reply(f"the request is refused: {failure}", None, status="failed")
+        choice = completion["choices"][0]
+        reply = _reply_in(choice["message"], self._fmt)
+        return replace(reply, status="cut_off") if choice.get("finish_reason") == "length" else reply
 
 
-def check_runtimes(folder: Path, fmt: Format, references: Sequence[Reference], context: int) -> list[RuntimeCheck]:
-    """One check for each runtime, installed or not."""
+def check_runtimes(
+    folder: Path,
+    fmt: Format,
+    references: Sequence[Reference],
+    context: int,
+    then: Callable[[str, Policy], None] = lambda name, policy: None,
+) -> list[RuntimeCheck]:
+    """One check for each runtime, installed or not. `then` is given each that starts, while it still runs."""
     checks = []
     for kind, start in RUNTIMES.items():
         check = RuntimeCheck(kind.name, installed=kind.program() is not None)
-        if check.installed:
-            try:
-                with start(folder, context) as runtime:
-                    for reference in references:
-                        _check_step(runtime, fmt, reference, check)
-            except RuntimeFailure as failure:
-                check.failure = str(failure)
         checks.append(check)
+        if not check.installed:
+            continue
+        log.info("Checking the GGUF in %s.", kind.name)
+        try:
+            with start(folder, context) as runtime:
+                if isinstance(runtime, runtimes.Ollama) and references:
+                    check.needs_thinking_off = _turns_thinking_off(runtime, fmt, references[0])
+                policy = RuntimePolicy(runtime, fmt)
+                for reference in shown(references, kind.name, "steps", len(references)):
+                    check.agreement.add_prompt(*_prompt_difference(runtime, fmt, reference))
+                    if reference.is_comparable:
+                        check.agreement.add_reply(reference.reply, policy.reply(reference.request))
+                _require_readable_calls(fmt, check.agreement)
+                then(kind.name, policy)
+        except RuntimeFailure as failure:
+            check.failure = str(failure)
     return checks
 
 
-def _check_step(runtime: Runtime, fmt: Format, reference: Reference, check: RuntimeCheck) -> None:
+def _require_readable_calls(fmt: Format, found: Agreement) -> None:
+    """llama.cpp b9222 works out a parser from the template, and gets FunctionGemma's wrong. Ollama has its own."""
+    if isinstance(fmt, NativeFormat) and fmt.family is FUNCTION_GEMMA and found.calling and not found.same_calling:
+        raise RuntimeFailure(
+            "it does not read FunctionGemma's form of call. For this runtime, train with target=hermes"
+        )
+
+
+def _turns_thinking_off(runtime: Runtime, fmt: Format, reference: Reference) -> bool:
+    """Does so if only that gives the right prompt. For Gemma 4, Ollama ignores the Modelfile's template."""
+    if not _prompt_difference(runtime, fmt, reference)[1]:
+        return False
+    runtime.request_fields = THINKING_OFF
+    if _prompt_difference(runtime, fmt, reference)[1]:
+        runtime.request_fields = {}
+    return bool(runtime.request_fields)
+
+
+def _prompt_difference(runtime: Runtime, fmt: Format, reference: Reference) -> tuple[str, bool]:
+    """How the runtime's prompt differs from training's, and whether that changes its meaning."""
     request = chat_request(fmt, reference.request.tools, reference.request.turns)
-    difference = _prompt_difference(runtime, fmt, reference, request)
-    check.steps += 1
-    check.same_prompts += not difference
-    check.prompt_difference = check.prompt_difference or difference
-    if not reference.is_comparable:
-        return
-    difference = _call_difference(runtime, fmt, reference, request)
-    check.compared += 1
-    check.same_calls += not difference
-    check.call_difference = check.call_difference or difference
-
-
-def _prompt_difference(runtime: Runtime, fmt: Format, reference: Reference, request: Json) -> str:
     bos = fmt.frame.tokens.get("bos_token", "")
     trained = fmt.prompt(reference.request.tools, reference.request.turns).removeprefix(bos)
     try:
         rendered = runtime.prompt(request).removeprefix(bos)
         if rendered == trained:
-            return "" if runtime.tokenises_as(request, reference.ids) else "the text is the same, but not its tokens."
+            has_same_tokens = runtime.tokenises_as(request, reference.ids)
+            return "" if has_same_tokens else "the text is the same, but not its tokens.", False
     except RuntimeFailure as failure:
-        return f"the request is refused: {failure}"
-    start = max(0, len(os.path.commonprefix([rendered, trained])) - 20)
-    return f"training has {trained[start : start + 70]!r} where it has {rendered[start : start + 70]!r}."
+        return f"the request is refused: {failure}", True
+    return first_difference(trained, rendered), not means_the_same(trained, rendered, fmt.frame.control)
 
 
-def _call_difference(runtime: Runtime, fmt: Format, reference: Reference, request: Json) -> str:
-    limit = reference.request.sampling.max_new_tokens
-    try:
-        message = runtime.chat({**request, "temperature": 0, "max_tokens": limit})["choices"][0]["message"]
-    except RuntimeFailure as failure:
-        return f"the request is refused: {failure}"
-    found = calls_in(message, fmt)
-    if found == reference.reply.calls:
-        return ""
-    written = repr(message.get("content")) if found is None else _shown(found)
-    return f"the adapter gives {_shown(reference.reply.calls or ())[:150]}, and it gives {written[:150]}."
-
-
-def _shown(calls: Sequence[Call]) -> str:
-    return dumps([call.to_json() for call in calls])
-
-
-def calls_in(message: Json, fmt: Format) -> tuple[Call, ...] | None:
-    """The calls that a client finds in a runtime's reply. Those of json and hybrid are in its text."""
+def _reply_in(message: Json, fmt: Format) -> Reply:
+    """What a client finds in a runtime's message. The calls of json and hybrid are in its text."""
+    text = message.get("content") or ""
     functions = [call["function"] for call in message.get("tool_calls") or []]
     if isinstance(fmt, ArrayFormat) and not functions:
-        return fmt.parse(message.get("content") or "").calls
+        return fmt.parse(text)
     try:
-        return tuple(Call(function["name"], DECODER.decode(function["arguments"])) for function in functions)
+        calls = tuple(Call(function["name"], DECODER.decode(function["arguments"])) for function in functions)
     except ValueError:
-        return None
+        return Reply(text, None)
+    thought = message.get("reasoning_content") or message.get("reasoning") or ""
+    return Reply(text, calls, text.strip(), thought.strip())
 
 
 def chat_request(fmt: Format, tools: Sequence[Tool], turns: Sequence[Turn]) -> Json:

@@ -1,6 +1,7 @@
 """Runs llama.cpp's server and Ollama on an export: on loopback, offline, and with a home of their own."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -12,7 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
+import joblib
 import psutil
+import torch
 
 from tooltune.exporting import gguf
 from tooltune.exporting.ollama import modelfile
@@ -35,6 +38,8 @@ class Runtime(ABC):
     def __init__(self, port: int) -> None:
         self._root = f"http://127.0.0.1:{port}"
         self.url = f"{self._root}/v1"
+        # Further fields of every chat request.
+        self.request_fields: Json = {}
 
     @staticmethod
     @abstractmethod
@@ -51,7 +56,7 @@ class Runtime(ABC):
 
     def chat(self, request: Json) -> Json:
         """A chat completion."""
-        return self.post("/v1/chat/completions", {"model": MODEL, **request})
+        return self.post("/v1/chat/completions", {"model": MODEL, **self.request_fields, **request})
 
     def post(self, path: str, body: Json, timeout: float = _REPLY_SECONDS) -> Json:
         try:
@@ -108,6 +113,7 @@ def llama_cpp(folder: Path, context: int, *options: str) -> Iterator[LlamaCpp]:
     port = _free_port()
     runtime = LlamaCpp(port)
     model = ["--model", str((folder / gguf.FILE).absolute()), "--jinja", "--ctx-size", str(context), "--parallel", "1"]
+    model += ["--threads", str(_threads())]
     command = [str(runtime.program()), *model, "--host", "127.0.0.1", "--port", str(port), "--offline", *options]
     with _home(folder) as home, _running(command, _environment(home), runtime, "/health"):
         yield runtime
@@ -122,12 +128,25 @@ def ollama(folder: Path, context: int) -> Iterator[Ollama]:
     with _home(folder) as home:
         environment = _environment(home) | {"OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
         with _running([program, "serve"], environment, runtime, "/api/version"):
-            command = [program, "create", MODEL, "-f", str((folder / modelfile.FILE).absolute())]
+            command = [program, "create", MODEL, "-f", str(_with_threads(folder, home))]
             done = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace")
             if done.returncode:
                 raise RuntimeFailure(_complaint(done.stderr))
             runtime.post("/api/generate", {"model": MODEL}, _START_SECONDS)  # With no prompt, this only loads it.
             yield runtime
+
+
+def _threads() -> int:
+    """Both runtimes count the machine's cores, and crawl if a container or the user has given this process fewer."""
+    return min(torch.get_num_threads(), joblib.cpu_count())
+
+
+def _with_threads(folder: Path, home: Path) -> Path:
+    """A copy of the Modelfile, which is the only place where Ollama takes a number of threads for every request."""
+    (home / gguf.FILE).symlink_to((folder / gguf.FILE).absolute())
+    text = (folder / modelfile.FILE).read_text(encoding="utf-8")
+    (home / modelfile.FILE).write_text(f"{text}PARAMETER num_thread {_threads()}\n", encoding="utf-8")
+    return home / modelfile.FILE
 
 
 @contextmanager
@@ -140,7 +159,7 @@ def _home(folder: Path) -> Iterator[Path]:
 def _environment(home: Path) -> dict[str, str]:
     """The user's, less the settings with which the runtimes would use another address, store or template."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("OLLAMA_", "LLAMA_", "XDG_"))}
-    return kept | {"HOME": str(home), "USERPROFILE": str(home)}
+    return kept | {"HOME": str(home), "USERPROFILE": str(home), "TMPDIR": str(home)}
 
 
 def _free_port() -> int:
@@ -177,4 +196,4 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _complaint(log: str) -> str:
     """The first line that reports an error, or else the last."""
     lines = log.strip().splitlines() or ["it said nothing"]
-    return next((line for line in lines if "error" in line.lower()), lines[-1]).strip()[:300]
+    return next((line for line in lines if re.search("error|assert", line, re.IGNORECASE)), lines[-1]).strip()[:300]

@@ -1,7 +1,7 @@
 """The conversations with which an export is checked: the user's own where the run has them."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth import sets
 from tooltune.formats import Format
+from tooltune.formats.ollama_view import as_ollama_gives
 from tooltune.generation.request import Request, Sampling
 from tooltune.trace import Tool, Trace, Turn
 
@@ -34,7 +35,9 @@ class Samples:
 
     @classmethod
     def synthetic(cls) -> "Samples":
-        return cls(list(sets.traces("traces", STEPS, seed=-1)), own=False)
+        """Their tools hold only what Ollama passes on. They are never pinned, and would otherwise always differ."""
+        traces = sets.traces("traces", STEPS, seed=-1)
+        return cls([replace(trace, tools=tuple(map(as_ollama_gives, trace.tools))) for trace in traces], own=False)
 
     def tools(self) -> list[Tool]:
         """Each different tool once."""

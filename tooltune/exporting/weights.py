@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file
 
@@ -11,7 +12,11 @@ from tooltune.files import read_json, write_json
 from tooltune.generation import models
 from tooltune.generation.adapters import ModelSpec
 from tooltune.generation.models import LoadedModel
+from tooltune.generation.pretrained import load_config
 from tooltune.trace import Json
+
+_ADAPTER = "adapter_model.safetensors"
+_IN_THE_WHOLE_MODEL = ("model.layers.", "model.language_model.layers.")
 
 
 def write_tokenizer(loaded: LoadedModel, folder: Path) -> None:
@@ -23,24 +28,41 @@ def write_tokenizer(loaded: LoadedModel, folder: Path) -> None:
     write_json(folder / "tokenizer_config.json", {key: value for key, value in settings.items() if key not in private})
 
 
-def write_adapter(adapter: Path, base: Json, folder: Path) -> None:
-    shutil.copyfile(adapter / "adapter_model.safetensors", folder / "adapter_model.safetensors")
-    settings = read_json(adapter / "adapter_config.json")
+def write_adapter(loaded: LoadedModel, spec: ModelSpec, base: Json, folder: Path) -> None:
+    """`base` is the base model's public name and revision."""
+    assert spec.adapter is not None
+    settings = read_json(spec.adapter / "adapter_config.json")
+    shutil.copyfile(spec.adapter / _ADAPTER, folder / _ADAPTER)
+    if _is_text_half(loaded.model.get_base_model(), spec.model):
+        # vLLM builds the whole model, and AutoModelForCausalLM only this half. Each silently skips keys under the
+        # other's names, and would give the base model's replies, so every tensor is saved under both.
+        tensors = load_file(folder / _ADAPTER)
+        twins = {key.replace(*_IN_THE_WHOLE_MODEL, 1): tensor.clone() for key, tensor in tensors.items()}
+        save_file(tensors | twins, folder / _ADAPTER, metadata={"format": "pt"})
+        if isinstance(modules := settings["target_modules"], list):
+            settings["target_modules"] = sorted(
+                {*modules, *(name.replace(*_IN_THE_WHOLE_MODEL, 1) for name in modules)}
+            )
     write_json(
         folder / "adapter_config.json",
         settings | {"base_model_name_or_path": base["name"], "revision": base["revision"]},
     )
 
 
+def _is_text_half(model: PreTrainedModel, base: ModelConfig) -> bool:
+    """Whether transformers has loaded only the language model of a checkpoint that also sees, as with Qwen3.5."""
+    whole = load_config(base)
+    return whole.get_text_config() is not whole and model.config.get_text_config() is model.config
+
+
 def write_merged(loaded: LoadedModel, spec: ModelSpec, folder: Path) -> None:
     """Into a folder that has the tokenizer. The loaded model is used up."""
     model = loaded.model
-    if spec.model.bits:
+    if spec.model.bits and spec.adapter:
         # Into the weights that the adapter was trained against, widened again. Rounding them back would lose it.
-        assert spec.adapter is not None
         base = models.load_base(spec.model, loaded.tokenizer, model.device)
         model = models.with_adapter(base.dequantize(), spec.adapter)
-    merged = model.merge_and_unload()
+    merged = model.merge_and_unload() if spec.adapter else model
     merged.generation_config = GenerationConfig.from_pretrained(folder)
     merged.config.name_or_path = ""
     merged.save_pretrained(folder)

@@ -174,6 +174,7 @@ def with_adapter(model: PreTrainedModel, folder: Path, trainable: bool = False) 
         raise UsageError(f"The adapter {folder} does not fit its base model ({first_line(error)}). {mend}") from error
     # PEFT only warns when weights go unused, and the base model would be scored under the adapter's name.
     needed = set(get_peft_model_state_dict(model, save_embedding_layers=False))
+    saved -= {key.replace(".model.layers.", ".model.language_model.layers.", 1) for key in needed} - needed  # For vLLM.
     if odd := needed - saved or {key for key in saved - needed if "lora_" in key}:
         raise UsageError(f"{len(odd)} weights of the adapter {folder} match no module, such as {min(odd)}. {mend}")
     return model

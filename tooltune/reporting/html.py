@@ -12,7 +12,7 @@ from tooltune.envs.verdicts import ERROR_KINDS, Verdict, read_verdicts
 from tooltune.evaluation.stats import ALL_ITEMS, Comparison, averages, compare
 from tooltune.files import dumps, read_json, write_text
 from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
-from tooltune.reporting import conversations, data_tables, retention, tables
+from tooltune.reporting import acceptance, conversations, data_tables, retention, tables
 from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.runs import Run
 from tooltune.trace import Json
@@ -94,6 +94,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
         toolformer=[tool for report in reports for tool in report.get("tools", {}).items()],
         curves=_curves(named),
         sections=_sections(named),
+        acceptance=[(name, report) for name, run in named for report in acceptance.saved_in(run.path)],
         colours=COLOURS,
         all_items=ALL_ITEMS,
         tables=tables,

@@ -1,7 +1,7 @@
 """Ollama's Modelfile, whose Go template gives the prompts of training.
 
 Ollama passes on only some of a tool's schema, and in an order of its own. A pinned tool gets the text of training
-instead, for as long as the request's tool still looks like it.
+instead, for as long as all that Ollama passes on about it is unchanged.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from tooltune.exporting import gguf
 from tooltune.exporting.ollama.call_arguments import ArgumentWriter
 from tooltune.exporting.ollama.go_template import Code, action, block, cases, quote, switch, text
 from tooltune.exporting.ollama.layout import STARTS, Kind, Layout, Pieces, Slot
+from tooltune.exporting.ollama.pinning import SIGNATURE, signature
 from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.array import DECOY
 from tooltune.formats.families import HARMONY, LLAMA
@@ -44,7 +45,9 @@ def modelfile(fmt: Format, pinned: Sequence[Tool], context: int, adds_bos: bool)
 def _parser(fmt: Format) -> str:
     if not isinstance(fmt, NativeFormat):
         return ""
-    return "qwen3.5" if fmt.family.ollama_parser == "qwen3-coder" and fmt.thinks else fmt.family.ollama_parser
+    # These two take a reply to start inside a thought. Where it does not, they would hand back an answer as one.
+    thinking = {"qwen3-coder": "qwen3.5", "lfm2": "lfm2-thinking"} if fmt.opens_thought else {}
+    return thinking.get(fmt.family.ollama_parser, fmt.family.ollama_parser)
 
 
 class _Writer:
@@ -186,10 +189,10 @@ class _Writer:
     def _tools(self) -> Code:
         """Each tool of the request: its pinned text if it still looks the same, or else what Ollama passes on."""
         from_request = action('template "tool" $tool.Function')
-        exact = {f"eq $seen {quote(_seen(tool))}": text(self._layout.tool_text(tool)) for tool in self._pinned}
+        exact = {f"eq $seen {quote(signature(tool))}": text(self._layout.tool_text(tool)) for tool in self._pinned}
         each = block("if $index", text(self._layout.between_tools))
         if exact:
-            each += _SEEN
+            each += SIGNATURE
         return block('define "tools"', block("range $index, $tool := .", each + cases(exact, from_request)))
 
     def _ordered_tools(self) -> list[Tool]:
@@ -221,28 +224,3 @@ class _Writer:
 
 def _with_words_trimmed(piece: str | Slot) -> str | Slot:
     return replace(piece, trims_end=True) if isinstance(piece, Slot) and piece.part == "content" else piece
-
-
-def _seen(tool: Tool) -> str:
-    """What `_SEEN` gives for this tool. It holds only what every release of Ollama passes on alike."""
-    parts = [tool.name, tool.description, *(tool.schema.get("required") or [])]
-    for name, spec in sorted((tool.schema.get("properties") or {}).items()):
-        spec = spec if isinstance(spec, dict) else {}
-        kinds = spec.get("type") or []
-        parts += [name, spec.get("description") or "", *([kinds] if isinstance(kinds, str) else kinds)]
-        parts += [option for option in spec.get("enum") or [] if isinstance(option, str)]
-    return "|".join(map(str, parts))
-
-
-_SEEN = [
-    *action('$seen := print $tool.Function.Name "|" $tool.Function.Description'),
-    *block("range $tool.Function.Parameters.Required", action('$seen = print $seen "|" .')),
-    *block(
-        "range $name, $spec := $tool.Function.Parameters.Properties",
-        [
-            *action('$seen = print $seen "|" $name "|" $spec.Description'),
-            *block("range $spec.Type", action('$seen = print $seen "|" .')),
-            *block("range $spec.Enum", block('if eq (printf "%T" .) "string"', action('$seen = print $seen "|" .'))),
-        ],
-    ),
-]
