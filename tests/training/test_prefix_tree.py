@@ -67,7 +67,8 @@ def test_random_trees_equal_row_by_row_with_a_chunked_head(kind, checkpointing, 
 
 @pytest.mark.parametrize(("attention", "checkpointing"), [("auto", False), ("auto", True), ("sdpa", False)])
 @pytest.mark.parametrize("kind", FORKING)
-def test_prefixes_inside_prefixes_equal_row_by_row(kind, attention, checkpointing, tmp_path):
+def test_prefixes_inside_prefixes_equal_row_by_row(kind, attention, checkpointing, tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_flash, "_CAUSAL_KEYS", 32)
     for budget, levels in ((30, 3), (150, 2), (9999, 1)):
         model, rows = forking_model(kind), nested_tree(Random(budget))
         wanted = row_by_row(model, rows)

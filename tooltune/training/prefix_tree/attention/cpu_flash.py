@@ -12,6 +12,9 @@ import torch
 from tooltune.training.prefix_tree.attention.layer import Layer, Pieces
 from tooltune.training.prefix_tree.tree import Tree
 
+# The kernel skips hidden keys only in blocks of 512, so a long segment runs faster in shorter parts.
+_CAUSAL_KEYS = 256
+
 
 class _Part(NamedTuple):
     """Some of the tree's queries, against some keys of one piece."""
@@ -31,8 +34,14 @@ class CpuFlashKernel:
     def __init__(self, tree: Tree, _device: torch.device) -> None:
         # With more queries than keys, the causal rule lets the later queries see every key.
         self._own = [
-            _Part(slice(start, int(tree.ends[tree.past + start]) - tree.past), -1, slice(start, stop), causal=True)
+            _Part(
+                queries=slice(first, int(tree.ends[tree.past + start]) - tree.past),
+                piece=-1,
+                keys=slice(first, min(first + _CAUSAL_KEYS, stop)),
+                causal=True,
+            )
             for start, stop, _ in tree.segments
+            for first in range(start, stop, _CAUSAL_KEYS)
         ]
 
     def __call__(self, query: torch.Tensor, keys: Pieces, values: Pieces, layer: Layer) -> torch.Tensor:
