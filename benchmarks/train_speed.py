@@ -16,6 +16,7 @@ from trl import SFTTrainer
 
 from benchmarks import stock_trl
 from benchmarks.common import isolated, peak_megabytes, report
+from benchmarks.peers import PEERS, run_peer
 from benchmarks.workloads import Data, Workload, load_data, load_model
 from tooltune.config import Config, SharingConfig
 from tooltune.ranks import Ranks
@@ -33,8 +34,7 @@ WORKLOADS = {
     "cpu": {
         "banking": _BANKING,
         "helpdesk": Workload("helpdesk/train.jsonl", traces=16, per_update=16),
-        # The examples have only 13 traces. These two repeat their tokens about as often as all do: 2.8 times.
-        "toolbench": Workload("toolbench/rows.json", traces=2, per_update=2, epochs=2, picked=(5, 9), given_as=_BOTH),
+        "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13),  # The examples have no more.
         "xlam": Workload("xlam/xlam.jsonl", traces=16, per_update=16),
         "lfm2": replace(_BANKING, model="lfm2"),
         "qwen3.5": replace(_BANKING, model="qwen3.5"),
@@ -120,8 +120,10 @@ def _ratio(over: list[Json], under: list[Json], key: str) -> float:
     return round(median(one[key] / two[key] for one, two in zip(over, under, strict=True)), 2)
 
 
-def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, repeats: int) -> Json:
-    """Runs the arms in turn, `repeats` times. TRL's baseline is its fastest setting."""
+def compare(
+    workload: Workload, folder: Path, device: str, dtype: torch.dtype, repeats: int, peers: Json | None = None
+) -> Json:
+    """Runs the arms in turn, `repeats` times. TRL's baseline is its fastest setting. `peers` names environments."""
     data = load_data(workload, folder)
     rows = {given_as: sum(_rows_by_update(workload, data, given_as), []) for given_as in workload.given_as}
     stock = [
@@ -149,6 +151,10 @@ def compare(workload: Workload, folder: Path, device: str, dtype: torch.dtype, r
         }
         if Arm(SHARING_OFF) in runs:
             against[given_as]["speed_up_with_sharing_off"] = _ratio(runs[best], runs[Arm(SHARING_OFF)], "seconds")
+    for name, environment in (peers or {}).items():
+        found = [run_peer(name, environment, workload, data, _SHARED_SETTINGS) for _ in range(repeats)]
+        against[name] = {"speed_up": _ratio(found, ours, "seconds"), "memory_ratio": _ratio(ours, found, "megabytes")}
+        runs[Arm(name)] = found
     return {"model": workload.model, "against": against, "runs": {str(arm): each for arm, each in runs.items()}}
 
 
@@ -159,15 +165,18 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORKLOADS["cpu"] | WORKLOADS["cuda"])
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--bf16", action="store_true", help="both sides in bf16, for a CPU with such instructions")
+    for name in PEERS:
+        parser.add_argument(f"--{name}", dest=name, type=Path, help="a virtual environment that has it, for helpdesk")
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
     dtype = torch.bfloat16 if arguments.bf16 or arguments.device == "cuda" else torch.float32
-    results = {
-        name: compare(workload, arguments.data, arguments.device, dtype, arguments.repeats)
-        for name, workload in WORKLOADS[arguments.device].items()
-        if name in (arguments.only or [name])
-    }
-    report({"device": arguments.device, "dtype": str(dtype), **results}, arguments.output)
+    peers = {name: path.absolute() for name in PEERS if (path := getattr(arguments, name))}
+    results: Json = {"device": arguments.device, "dtype": str(dtype)}
+    for name, workload in WORKLOADS[arguments.device].items():
+        if name in (arguments.only or [name]):
+            others = peers if name == "helpdesk" else None
+            results[name] = compare(workload, arguments.data, arguments.device, dtype, arguments.repeats, others)
+            report(results, arguments.output)  # After each, since all take half an hour.
 
 
 if __name__ == "__main__":

@@ -75,13 +75,12 @@ _CHATML = (
 
 @dataclass(frozen=True)
 class Workload:
-    """`picked` are traces by number, or with none, the first `traces`. `model` may be a key of `SHAPES`."""
+    """The first `traces` of a file. `model` may be a key of `SHAPES`."""
 
     source: str
     traces: int
     per_update: int
     epochs: int = 1
-    picked: tuple[int, ...] = ()
     model: str = MODEL
     tools: str | None = None
     # How stock TRL gets a trace: as a row for each step, as one whole conversation, or both in turn.
@@ -101,7 +100,7 @@ def load_data(workload: Workload, folder: Path) -> Data:
         traces = _with_fixed_tools(workload.traces)
     else:
         traces = traces_at(folder / workload.source, workload.tools and str(folder / workload.tools))
-        traces = [traces[number] for number in workload.picked] or traces[: workload.traces]
+        traces = traces[: workload.traces]
     offline = workload.model in ("qwen2.5-1.5b", "tiny")
     tokenizer = _tokenizer_fitted_to(traces) if offline else AutoTokenizer.from_pretrained(MODEL)
     steps = [list(each.values()) for each in tokenise(traces, format_for(tokenizer, Config().target), tokenizer)]
