@@ -14,6 +14,7 @@ from tooltune.config import Config
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth.catalogue import Variant, entries, sentence
 from tooltune.data_prep.synth.scenes import exchange
+from tooltune.files import read_json
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
 from tooltune.trace import Trace
@@ -99,8 +100,9 @@ def load_data(workload: Workload, folder: Path) -> Data:
     if workload.source == "fixed tools":
         traces = _with_fixed_tools(workload.traces)
     else:
-        traces = traces_at(folder / workload.source, workload.tools and str(folder / workload.tools))
-        traces = traces[: workload.traces]
+        file = folder / workload.source
+        records = read_json(file) if file.suffix == ".json" else file  # An offline GPU machine may lack ijson.
+        traces = traces_at(records, workload.tools and str(folder / workload.tools))[: workload.traces]
     offline = workload.model in ("qwen2.5-1.5b", "tiny")
     tokenizer = _tokenizer_fitted_to(traces) if offline else AutoTokenizer.from_pretrained(MODEL)
     steps = [list(each.values()) for each in tokenise(traces, format_for(tokenizer, Config().target), tokenizer)]

@@ -6,8 +6,6 @@ from decimal import Decimal
 from itertools import chain, islice
 from typing import IO, Any
 
-import ijson
-
 from tooltune.errors import first_line
 from tooltune.messages import literals
 from tooltune.messages.faults import MAX_DEPTH, BadRecord, Dropped, too_deep
@@ -104,11 +102,15 @@ class _Utf8:
 
 
 def _events(source: _Utf8) -> Iterator[tuple[str, Any]]:
+    import ijson  # Here, so that the GPU check starts on a machine that lacks it.
+
     return ijson.basic_parse(source, multiple_values=True)
 
 
 def fault_in(file: IO[str]) -> str:
     """Where a document that does not parse goes wrong. ijson gives no position, so this reads it again by lines."""
+    import ijson
+
     source = _Utf8(file, by_line=True)
     try:
         for _ in _events(source):
@@ -135,6 +137,8 @@ class Document:
         self._fault: BadRecord | None = None
 
     def __iter__(self) -> Iterator[Entry]:
+        import ijson
+
         count = 0
         try:
             for count, (keys, value) in enumerate(self._found(), 1):

@@ -1,7 +1,10 @@
 """The benchmarks compare like with like. Nothing here is timed."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -28,6 +31,16 @@ def test_every_arm_of_the_gpu_check_learns_the_same_on_a_tiny_model(monkeypatch,
     ours, *others = (train_speed.run_arm(arm, workload, data, "cpu", torch.float32) for arm in arms)
     assert ours["updates"] == 3 and ours["loss_after"] < ours["loss_before"] - 0.002
     assert [each["loss_after"] for each in others] == pytest.approx([ours["loss_after"]] * 3, abs=2e-4)
+
+
+def test_the_gpu_check_and_training_need_no_library_of_servers_or_endpoints():
+    """The check must start on an offline machine, to which only the libraries of training were carried."""
+    absent = "import sys; sys.modules.update(dict.fromkeys(['dotenv', 'ijson', 'mcp', 'openai']))"
+    program = f"{absent}; import benchmarks.gpu_check, tooltune.cli.jobs, tooltune.training.train"
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_three_ways_to_go_on_get_about_equal_tokens(tuned, tmp_path, monkeypatch):

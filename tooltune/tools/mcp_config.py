@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import json5
-from dotenv import dotenv_values
 
 from tooltune.errors import UsageError, first_line
 from tooltune.trace import Json
@@ -124,6 +123,8 @@ def _value_of(match: re.Match[str], known: Mapping[str, str], server: str) -> st
 
 
 def _env_file(server: str, file: Path) -> dict[str, str]:
+    from dotenv import dotenv_values  # Here, so that the GPU check starts on a machine that lacks it.
+
     if not file.is_file():
         raise UsageError(
             f"The envFile of the MCP server {server}, {file}, does not exist. Create it, or correct the path."
