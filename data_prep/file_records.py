@@ -2,30 +2,64 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from tooltune.data_prep.containers import entries
 from tooltune.data_prep.json_files import Entry
 from tooltune.data_prep.ledger import Ledger, Record
-from tooltune.data_prep.readers import is_record
-from tooltune.data_prep.readers.tracing import spans_in
+from tooltune.data_prep.readers import agents, is_record
+from tooltune.data_prep.readers.spans.exports import is_export, spans_in
 from tooltune.data_prep.sources.splits import Choice, split_of
 from tooltune.errors import UsageError
-from tooltune.messages.faults import Dropped, attempt
+from tooltune.messages.faults import BadRecord, Dropped, attempt
 
 
 def records_in(path: Path, choice: Choice, ledger: Ledger) -> Iterator[tuple[Record, Dropped | None]]:
-    """Each record, with why it cannot be read, if that is known already. Each span of an OTLP export is one."""
-    for position, row, dropped in _chosen_entries(path, choice, ledger):
-        if dropped or not isinstance(row, dict) or "resourceSpans" not in row:
-            yield Record(str(path), position, row), dropped
-            continue
-        spans = attempt(spans_in, row)
-        if isinstance(spans, Dropped):
-            yield Record(str(path), position, row), spans
+    """Each record, with why it cannot be read, if that is known already.
+
+    Each span of an export is a record, and so is each conversation of an agent's log.
+    """
+    for position, row, dropped in _gathered(_chosen_entries(path, choice, ledger)):
+        record = Record(str(path), position, row)
+        inside = attempt(_inside, record) if dropped is None else dropped
+        if isinstance(inside, Dropped):
+            yield record, inside
         else:
-            yield from ((Record(str(path), f"{position}.{n}", span), None) for n, span in enumerate(spans, 1))
+            yield from ((each, None) for each in inside)
+
+
+def _inside(record: Record) -> list[Record]:
+    row = record.raw
+    repairs: set[str] = set()
+    if source := agents.source_of(row):
+        rows = agents.SOURCES[source].conversations(row, repairs)
+    elif isinstance(row, dict) and is_export(row):
+        rows = spans_in(row)
+    else:
+        return [record]
+    if not rows:
+        raise BadRecord("no_content", "the log holds no messages")
+    numbered = [f"{record.position}.{number}" for number in range(1, len(rows) + 1)]
+    places = numbered if len(rows) > 1 else [record.position]
+    return [Record(record.file, at, each, set(repairs), source=source) for at, each in zip(places, rows, strict=True)]
+
+
+def _gathered(found: Iterator[Entry]) -> Iterator[Entry]:
+    """The lines or items that are the entries of one log, as one list."""
+    runs = groupby(found, key=lambda entry: None if entry[2] else agents.source_of_entry(entry[1]))
+    began = broke = False
+    for source, run in runs:
+        if source is None:
+            for entry in run:
+                broke = began and not is_record(entry[1])
+                yield entry
+            continue
+        positions, rows, _ = zip(*run, strict=True)
+        gap = Dropped("missing_history", "an entry before it in the same log cannot be read") if broke else None
+        yield positions[0], list(rows), gap
+        began = True
 
 
 def _chosen_entries(path: Path, choice: Choice, ledger: Ledger) -> Iterator[Entry]:

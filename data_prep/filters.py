@@ -9,9 +9,10 @@ from tooltune.config import Filters
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.files import dumps
 from tooltune.messages.faults import Dropped
+from tooltune.messages.tools import are_same
 from tooltune.similarity import OverlapIndex, words
 from tooltune.tools.results import is_error
-from tooltune.trace import Call, Trace, Turn
+from tooltune.trace import Call, Tool, Trace, Turn
 
 # The share of word pairs in common from which two queries count as the same.
 NEAR_DUPLICATE = 0.6
@@ -89,6 +90,9 @@ class Sieve:
         }
         self._tests = {reason: test for reason, (wanted, test) in tests.items() if wanted}
         self._seen: set[bytes] | None = set() if options.duplicates else None
+        # Those of the last trace, which the next one mostly shares.
+        self._tools: tuple[Tool, ...] = ()
+        self._tools_text = repr(())
         self._queries = benchmark_queries
         self._index = OverlapIndex(benchmark_queries, 2)
 
@@ -112,7 +116,10 @@ class Sieve:
             failing = (index for index in test(draft.trace) if draft.trace.turns[index].is_target)
             ledger.refuse(draft, dict.fromkeys(failing, Dropped(reason)))
         if self._seen is not None and draft.trace.targets:
-            text = repr((draft.trace.tools, draft.trimmed().turns, draft.trace.rejected))
+            tools = draft.trace.tools
+            if not are_same(tools, self._tools):
+                self._tools, self._tools_text = tools, repr(tools)
+            text = self._tools_text + repr((draft.trimmed().turns, draft.trace.rejected))
             key = hashlib.sha1(text.encode(), usedforsecurity=False).digest()
             if key in self._seen:
                 ledger.refuse_all(draft, Dropped("duplicate"))

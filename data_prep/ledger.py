@@ -40,7 +40,7 @@ MENDS = {
         "Give the tools with --tools FILE, or data.tools=FILE in training. "
         "`tooltune inspect --draft-tools FILE` drafts them from the calls."
     ),
-    "forced_choice": "The request's tool_choice left the model no choice, so its reply shows none.",
+    "forced_choice": "Such a reply shows no choice of the model's. To train on it anyway, take tool_choice out.",
     "no_content": "Export the model calls with their messages. The logger may have to be told to capture them.",
     "not_a_pair": "method=dpo needs rows with chosen and rejected, such as `tooltune sample --pairs` writes.",
     "unknown_format": "docs/data.md lists the formats that tooltune reads.",
@@ -59,6 +59,8 @@ class Record:
     open_steps: int = 0
     kept: bool = False
     in_rejects: bool = False
+    # The agent whose log it was rewritten from, if any.
+    source: str | None = None
 
     @property
     def name(self) -> str:

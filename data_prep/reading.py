@@ -11,12 +11,17 @@ from tooltune.data_prep.containers import entries
 from tooltune.data_prep.file_records import records_in
 from tooltune.data_prep.ledger import Draft, Ledger, Record
 from tooltune.data_prep.readers import LOG_READERS, READERS, detect, is_record
-from tooltune.data_prep.readers.bodies import refuse_unread
+from tooltune.data_prep.readers.bodies import marked_bad, refuse_unread
 from tooltune.data_prep.readers.chains import Chains
 from tooltune.data_prep.readers.common import check_order, tidied
 from tooltune.data_prep.readers.join import Spill, join_requests
 from tooltune.data_prep.readers.logs import Exchange
 from tooltune.data_prep.readers.queries import read_seal
+from tooltune.data_prep.readers.settings import forcing, tool_choice
+from tooltune.data_prep.readers.spans import exports
+from tooltune.data_prep.readers.spans.conventions import responses_row
+from tooltune.data_prep.readers.spans.model_calls import model_calls
+from tooltune.data_prep.readers.spans.span import Span
 from tooltune.data_prep.readers.step_rows import StepRows
 from tooltune.data_prep.repair.nulls import with_nulls
 from tooltune.data_prep.sources import Source
@@ -37,9 +42,10 @@ class _Pending:
         self.step_rows = step_rows
         self.requests = Spill()
         self.chains = Chains()
+        self.spans = Spill()
 
     def close(self) -> None:
-        for store in (self.step_rows, self.requests, self.chains):
+        for store in (self.step_rows, self.requests, self.chains, self.spans):
             store.close()
 
 
@@ -61,6 +67,9 @@ class SourceReader:
             for path in source.files:
                 for record, dropped in records_in(path, source.choice, self._ledger):
                     yield from self._record(record, dropped, pending)
+            self._null_arguments = None
+            for _, spans in pending.spans.groups():
+                self._hold_model_calls(spans, pending)
             for previous, record in pending.chains.waiting():
                 outcome = attempt(self._chained_request, record, previous, pending)
                 if isinstance(outcome, Dropped):
@@ -88,18 +97,23 @@ class SourceReader:
         if kind is None:
             found = f"its keys are {', '.join(list(row)[:8])}" if isinstance(row, dict) else "it is not an object"
             raise BadRecord("unknown_format", found)
-        self._ledger.formats[kind] += 1
+        self._ledger.formats[record.source or (kind == "span" and exports.tool_of(row)) or kind] += 1
         self._null_arguments = row.pop(NULLS_REMOVED, None)
         if self._null_arguments is not None:
             record.repairs.add("column_nulls_removed")
+        if kind not in (*LOG_READERS, "preference", "span") and (bad := marked_bad(row)):
+            raise BadRecord(bad.reason, bad.detail)
         if kind == "toolbench_answer":
             return pending.step_rows.answer_file(record)
         if kind == "toolbench":
             pending.step_rows.hold(record)
+        elif kind == "span":
+            self._hold_span(record, pending)
         elif kind not in LOG_READERS:
             return [self._conversation(kind, record)]
         elif kind != "request_response" or not pending.chains.holds_back(record):
-            self._hold_request(record, LOG_READERS[kind](row, record.repairs), pending)
+            exchange = LOG_READERS[kind](row, record.repairs)
+            self._hold_request(record, replace(exchange, refused=marked_bad(row)), pending)
         return []
 
     def _conversation(self, kind: str, record: Record) -> Draft:
@@ -113,7 +127,34 @@ class SourceReader:
             raise BadRecord("missing_history", "it follows a response, and has none of its own")
         trace = self._checked(trace, record)
         record.open_steps = len(trace.targets)
-        return Draft(trace, dict.fromkeys(trace.targets, record))
+        draft = Draft(trace, dict.fromkeys(trace.targets, record))
+        last = max(place for place, turn in enumerate(trace.turns) if turn.role == "assistant")
+        if last in draft.records and (forced := forcing(tool_choice(row), trace.tools, trace.turns[last])):
+            self._ledger.refuse(draft, {last: forced})
+        return draft
+
+    def _hold_span(self, record: Record, pending: _Pending) -> None:
+        """A span waits for the rest of its trace. One that is no model's call is kept only as context."""
+        span = exports.to_span(str(exports.tool_of(record.raw)), record.raw)
+        if span.kind != "model":
+            if span.trace:
+                pending.spans.add(span.trace, (None, span))
+            record.raw = None  # Most spans are of this kind, and the rejects would be as large as the export.
+            raise BadRecord("not_a_model_call", f"a span named {span.name!r:.60}")
+        if (row := responses_row(span)) and pending.chains.holds_back(replace(record, raw=row)):
+            return
+        if span.trace:
+            pending.spans.add(span.trace, (record, span))
+        else:
+            self._hold_model_calls([(record, span)], pending)
+
+    def _hold_model_calls(self, spans: list[tuple[Record | None, Span]], pending: _Pending) -> None:
+        for record, exchange in model_calls(spans):
+            outcome = (
+                exchange if isinstance(exchange, Dropped) else attempt(self._hold_request, record, exchange, pending)
+            )
+            if isinstance(outcome, Dropped):
+                self._ledger.drop(record, outcome)
 
     def _checked(self, trace: Trace, record: Record) -> Trace:
         """The trace with its name and its tools, tidied, if its turns are in an order that can be trained on."""
@@ -134,7 +175,7 @@ class SourceReader:
             trace = with_nulls(trace, self._null_arguments, self._ledger)
         if not trace.tools and any(trace.turns[index].calls for index in trace.targets):
             self._ledger.unlisted_tools.add(call for turn in trace.turns for call in turn.calls)
-            raise BadRecord("no_tool_list", "it makes calls, but lists no tools")
+            raise BadRecord("no_tool_list", "it makes calls, and the log has no definitions of the tools")
         return trace
 
     def _hold_request(self, record: Record, exchange: Exchange, pending: _Pending) -> None:
@@ -142,8 +183,10 @@ class SourceReader:
         own = tuple(index for index in exchange.own if trace.turns[index].is_target)
         if not own:
             raise BadRecord("no_target", "the response has no assistant turn to train on")
+        refused = exchange.refused or forcing(exchange.choice, trace.tools, trace.turns[own[0]])
+        exchange = replace(exchange, trace=trace, own=own, refused=refused)
         # The trace says the same, and a conversation's rows are all in memory while they are joined.
-        pending.requests.add(trace.query, (replace(record, raw=None), Exchange(trace, own)))
+        pending.requests.add(trace.query, (replace(record, raw=None), exchange))
 
     def _chained_request(self, record: Record, previous: str, pending: _Pending) -> None:
         row = pending.chains.with_history(record.raw, previous)

@@ -12,6 +12,7 @@ from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.repair import repaired_turn
 from tooltune.messages.faults import BadRecord, Dropped
 from tooltune.messages.literals import HALF_PAIR
+from tooltune.messages.tools import are_same
 from tooltune.redaction import MAX_TEXT_CHARS, REDACTED, VAULT, StandIn, Substitution, placeholder
 from tooltune.trace import Tool, Trace, Turn
 
@@ -26,18 +27,32 @@ class Redactor:
         self._redacts = redacts
         # For each redacted trace, the different traces that became it.
         self._originals: dict[bytes, dict[bytes, int]] = {}
+        self._tools: tuple[Tool, ...] = ()
+        self._in_tools = Contents(())
+        self._secrets_in_tools: list[str] | None = None
 
     def apply(self, draft: Draft) -> None:
-        contents = _contents(draft.trace)
-        if len(contents.text) > MAX_TEXT_CHARS:
+        in_tools, in_turns = self._contents(draft.trace)
+        if len(in_tools.text) + len(in_turns.text) > MAX_TEXT_CHARS:
             self._cut(draft)
-            contents = _contents(draft.trace)
-        if not contents.text.isascii() and (halves := set(_BROKEN_CHARACTER.findall(contents.text))):
-            draft.trace = _WholeCharacters(dict.fromkeys(halves, "\ufffd")).trace(draft.trace)
+            in_tools, in_turns = self._contents(draft.trace)
+        if any(not each.text.isascii() and _BROKEN_CHARACTER.search(each.text) for each in (in_tools, in_turns)):
+            draft.trace = _WholeCharacters({}).trace(draft.trace)
             draft.note("broken_character_replaced")
-            contents = _contents(draft.trace)
-        if self._redacts and draft.trace.targets and (secrets := self.find(contents)):
-            self.hide(draft, secrets)
+            in_tools, in_turns = self._contents(draft.trace)
+        if self._redacts and draft.trace.targets:
+            if self._secrets_in_tools is None:
+                self._secrets_in_tools = self.find(in_tools)
+            if secrets := list(dict.fromkeys(self._secrets_in_tools + self.find(in_turns))):
+                self.hide(draft, secrets)
+
+    def _contents(self, trace: Trace) -> tuple[Contents, Contents]:
+        """Of the tools, and of the rest. One trace after another has the same tools, which are searched once."""
+        if not are_same(trace.tools, self._tools):
+            self._tools, self._in_tools, self._secrets_in_tools = trace.tools, Contents(_tool_texts(trace.tools)), None
+        turns = (*trace.turns, trace.rejected) if trace.rejected else trace.turns
+        calls = [(call.name, call.arguments) for turn in turns for call in turn.calls]
+        return self._in_tools, Contents([trace.id, [(turn.content, turn.thought) for turn in turns], calls])
 
     def find(self, contents: Contents) -> list[str]:
         return credentials.find(contents)
@@ -109,12 +124,6 @@ def _sound_steps(trace: Trace) -> set[int]:
             continue
         sound.add(index)
     return sound
-
-
-def _contents(trace: Trace) -> Contents:
-    turns = (*trace.turns, trace.rejected) if trace.rejected else trace.turns
-    calls = [(call.name, call.arguments) for turn in turns for call in turn.calls]
-    return Contents([trace.id, _tool_texts(trace.tools), [(turn.content, turn.thought) for turn in turns], calls])
 
 
 def _tool_texts(tools: tuple[Tool, ...]) -> list[Any]:

@@ -69,7 +69,7 @@ _NO_WORD = re.compile(r"[A-Za-z].*[\d@#$%^&]|[\d@#$%^&][A-Za-z]|\d{4}")
 _NOT_A_PASSWORD = re.compile(
     r"(?:(?:your|my|new|old|the|user|db|self\.)[-_ ]?)*pass(?:word|wd|phrase|code)?(?:[-_ ]?here)?|str(?:ing)?|text"
     r"|true|false|yes|no|none|null|(?:\w+ )*(?:required|missing|invalid|incorrect)\W*"
-    r"|[\W_x]*|[<{$%\[].*[>}\]]|\$[A-Z_]+|.*redacted.*|(?:os\.|https?:|/).*",
+    r"|[\W_x]*|[<{$%\[].*[>}\]]|\$[A-Z_]+|.*redacted.*|(?:os\.(?:environ|getenv)|https?:|/[a-z]+/).*",
     re.IGNORECASE,
 )
 _DUMMY = re.compile(r"(?:[aA0\W_]|eyJ){4,}\d{0,8}|1{4,}")

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from tooltune.data_prep.readers import langchain, logs, tracing
+from tooltune.data_prep.readers import agents, langchain, logs
 from tooltune.data_prep.readers.bodies import is_list_of_objects, read_chat
 from tooltune.data_prep.readers.glaive import read_glaive
 from tooltune.data_prep.readers.pairs import is_pair, read_pair
 from tooltune.data_prep.readers.queries import read_xlam
 from tooltune.data_prep.readers.sharegpt import TOOLACE_ANY_MARK, is_tagged, read_hermes, read_sharegpt, read_toolace
+from tooltune.data_prep.readers.spans import exports
 from tooltune.data_prep.readers.toolbench import TOOLS_MARK
-from tooltune.messages.faults import BadRecord, wrong_shapes_refused
+from tooltune.messages.faults import BadRecord, attempt, wrong_shapes_refused
 from tooltune.messages.literals import unpack
 from tooltune.trace import Json, Trace
 
@@ -28,14 +29,10 @@ READERS: dict[str, Callable[[Json, set[str]], Trace]] = {
 LOG_READERS: dict[str, Callable[[Json, set[str]], logs.Exchange]] = {
     "request_response": logs.read_log,
     "prompt_completion": logs.read_prompt_completion,
-    "opentelemetry": tracing.read_span,
-    "langsmith": tracing.read_run,
 }
 
 _KEYS = {
     "toolbench_answer": {"answer_generation"},
-    "otlp_export": {"resourceSpans"},
-    "langsmith": {"run_type", "inputs"},
     "xlam": {"query", "answers", "tools"},
     "seal": {"query", "calling"},
     "seal_tool": {"api_name", "api_description"},
@@ -54,10 +51,16 @@ def detect(row: Any) -> str | None:
 
 
 def is_record(row: Any) -> bool:
-    return detect(row) is not None
+    """Whether it is a record, or an export or an agent's log that holds some."""
+    if detect(row):
+        return True
+    holds = attempt(lambda: bool(agents.source_of(row)) or (isinstance(row, dict) and exports.is_export(row)))
+    return holds is True
 
 
 def _format_of(row: Json) -> str | None:
+    if exports.tool_of(row):
+        return "span"
     if is_pair(row):
         return "preference"
     if turns := unpack(row.get("conversations"), set(), "malformed_record"):
@@ -68,8 +71,6 @@ def _format_of(row: Json) -> str | None:
         for name, keys in _KEYS.items():
             if keys <= row.keys():
                 return name
-        if tracing.is_span(row):
-            return "opentelemetry"
     if logs.is_log(row):
         return "prompt_completion" if "completion" in row and "messages" not in row else "request_response"
     if "messages" in row:

@@ -1,18 +1,14 @@
 """Pieces that several readers use."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from tooltune.data_prep.readers.thoughts import with_thought_apart
 from tooltune.messages.calls import read_call, read_calls
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import DECODER, check_value
 from tooltune.trace import Call, Json, Turn
-
-_THINKING = re.compile(r"\s*<(think|thinking|scratch_pad)>(?:(?P<thought>.*?)</\1>\s*)?", re.DOTALL)
-# Some templates open the block in the prompt, so the reply only closes it.
-_ONLY_CLOSED = re.compile(r"(?P<thought>(?:(?!<think>).)*?)\n</think>\n\s*", re.DOTALL)
 
 
 def call_of(value: Json, repairs: set[str]) -> Call:
@@ -32,20 +28,6 @@ def json_values(text: str) -> tuple[list[Any], str]:
         values += check_value(value) if isinstance(value, list) else [check_value(value)]
         text = text[end:]
     return values, text
-
-
-def with_thought_apart(turn: Turn, repairs: set[str]) -> Turn:
-    """A think block that opens an assistant's words is its thought."""
-    if turn.role != "assistant":
-        return turn
-    thinking = _THINKING.match(turn.content) or ("</think>" in turn.content and _ONLY_CLOSED.match(turn.content))
-    if not thinking:
-        return turn
-    if thinking["thought"] is None:
-        raise BadRecord("cut_off_reply", "a think block is never closed")
-    repairs.add("think_block_to_thought")
-    thoughts = dict.fromkeys(filter(None, [turn.thought, thinking["thought"].strip()]))
-    return replace(turn, content=turn.content[thinking.end() :], thought="\n".join(thoughts))
 
 
 def tidied(turns: Iterable[Turn], repairs: set[str]) -> Iterator[Turn]:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
+from tooltune.credentials import looks_random
 from tooltune.data_prep.ledger import Draft, Ledger, Record
 from tooltune.data_prep.readers.logs import Exchange
 from tooltune.messages.faults import Dropped
-from tooltune.trace import Tool, Trace, Turn
+from tooltune.trace import Call, Tool, Trace, Turn
 
 Step = tuple[Record, tuple[Turn, ...]]
 
@@ -62,8 +63,9 @@ class Spill:
 
 
 def _same(turn: Turn, other: Turn) -> bool:
-    # By repr, since 1 == 1.0 == True.
-    same_text = (turn.role, turn.content, turn.thought) == (other.role, other.content, other.thought)
+    # A row that has lost the retry message still has the thought about it. Calls go by repr, since 1 == 1.0 == True.
+    same_thought = turn.thought == other.thought or not (turn.thought and other.thought)
+    same_text = (turn.role, turn.content) == (other.role, other.content) and same_thought
     return same_text and (not turn.calls + other.calls or repr(turn.calls) == repr(other.calls))
 
 
@@ -99,13 +101,17 @@ class _Request:
     dialogues: list[bytes]
 
 
+def _said(turn: Turn) -> str:
+    """Clients send a reply back without its thought, and may reorder its keys or trim its words."""
+    return json.dumps([turn.role, turn.content.strip(), [call.to_json() for call in turn.calls]], sort_keys=True)
+
+
 def _hashed(record: Record, exchange: Exchange) -> _Request:
     request = _Request(record, exchange, [], [])
     prompt = _hash(repr(exchange.trace.tools))
     dialogue = b""
     for turn in exchange.trace.turns:
-        # Clients send a reply back without its thought, and may reorder its keys or trim its words.
-        said = json.dumps([turn.role, turn.content.strip(), [call.to_json() for call in turn.calls]], sort_keys=True)
+        said = _said(turn)
         prompt = _hash(said, prompt)
         if turn.role != "system":
             dialogue = _hash(said, dialogue)
@@ -114,9 +120,54 @@ def _hashed(record: Record, exchange: Exchange) -> _Request:
     return request
 
 
+def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record, Exchange]]:
+    """A client may send a step back otherwise than the model wrote it. The reply's own version is the true one."""
+    replies: dict[Any, dict[str, Turn]] = {}
+    for _, exchange in logged:
+        for place in exchange.own:
+            turn = exchange.trace.turns[place]
+            for call_id in exchange.ids.get(place, ()):
+                replies.setdefault(_step_key(exchange, place, call_id), {})[_said(turn)] = turn
+    mended = []
+    for record, exchange in logged:
+        turns = list(exchange.trace.turns)
+        for place, ids in exchange.ids.items():
+            key = _step_key(exchange, place, ids[0])
+            if place < exchange.own[0] and key in replies and _said(turns[place]) not in replies[key]:
+                true = _true_version(turns[place], list(replies[key].values()), key == ids[0])
+                if true is not turns[place]:
+                    record.repairs.add("history_differs_from_reply")
+                    turns[place] = true
+        mended.append((record, replace(exchange, trace=replace(exchange.trace, turns=tuple(turns)))))
+    return mended
+
+
+def _step_key(exchange: Exchange, place: int, call_id: str | None) -> Any:
+    """A random id names its step. One such as `call_0` is given again in each conversation."""
+    if isinstance(call_id, str) and looks_random(call_id):
+        return call_id
+    return call_id, tuple(turn.content for turn in exchange.trace.turns[:place] if turn.role in ("user", "tool"))
+
+
+def _true_version(sent: Turn, replies: list[Turn], is_same_step: bool) -> Turn:
+    names = [call.name for call in sent.calls]
+    alike = [reply for reply in replies if [call.name for call in reply.calls] == names]
+    alike = [reply for reply in alike if is_same_step or all(map(_agree, reply.calls, sent.calls))]
+    if len(alike) == 1:
+        return replace(alike[0], weight=sent.weight)
+    # Such as parallel calls that are sent back one by one.
+    is_part = any(all(call in reply.calls for call in sent.calls) for reply in replies)
+    return replace(sent, weight=0) if is_same_step or is_part or alike else sent
+
+
+def _agree(one: Call, other: Call) -> bool:
+    return all(other.arguments.get(name, value) == value for name, value in one.arguments.items())
+
+
 def join_requests(logged: Sequence[tuple[Record, Exchange]], ledger: Ledger) -> Iterator[Draft]:
     """Requests that extend one another as one draft. Each step is a target once, as its own response has it."""
-    requests = [_hashed(record, exchange) for record, exchange in logged]
+    requests = [_hashed(record, exchange) for record, exchange in _as_replied(logged)]
+    requests.sort(key=lambda request: request.exchange.refused is not None)  # A free choice of the same step wins.
     owners: dict[bytes, _Request] = {}
     trained: set[bytes] = set()
     for request in requests:
@@ -128,21 +179,26 @@ def join_requests(logged: Sequence[tuple[Record, Exchange]], ledger: Ledger) -> 
                 ledger.drop_step(request.record, _REPEATED)
     for request in sorted(requests, key=lambda each: -len(each.prompts)):
         if any(owners.get(request.prompts[index]) is request for index in request.exchange.own):
-            yield _branch(request, owners, trained)
+            draft, refused = _branch(request, owners, trained)
+            ledger.refuse(draft, refused)
+            yield draft
 
 
-def _branch(request: _Request, owners: dict[bytes, _Request], trained: set[bytes]) -> Draft:
+def _branch(request: _Request, owners: dict[bytes, _Request], trained: set[bytes]) -> tuple[Draft, dict[int, Dropped]]:
     """Takes the steps on this request's path out of `owners`. A step whose own request is not logged is its own."""
     turns = list(request.exchange.trace.turns)
     records = {}
+    refused = {}
     for index, turn in enumerate(turns):
         if owner := owners.pop(request.prompts[index], None):
             turns[index] = owner.exchange.trace.turns[index]
             records[index] = owner.record
+            if owner.exchange.refused:
+                refused[index] = owner.exchange.refused
         elif turn.is_target and request.dialogues[index] not in trained:
             trained.add(request.dialogues[index])
             request.record.open_steps += 1
             records[index] = request.record
         elif turn.is_target:
             turns[index] = replace(turn, weight=0)
-    return Draft(replace(request.exchange.trace, turns=tuple(turns)), records)
+    return Draft(replace(request.exchange.trace, turns=tuple(turns)), records), refused

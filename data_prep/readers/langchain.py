@@ -14,14 +14,31 @@ _IGNORED_EXTRAS = {"__openai_role__", "__gemini_function_call_thought_signatures
 def is_langchain(message: Any) -> bool:
     if isinstance(message, list | tuple):
         return len(message) == 2 and isinstance(message[0], str)
-    return isinstance(message, dict) and ("lc" in message or _kind(message.get("type")) in _ROLES)
+    return isinstance(message, dict) and (
+        "lc" in message or "additional_kwargs" in message or _kind(message.get("type")) in _ROLES
+    )
 
 
 def _kind(name: Any) -> str:
     return str(name).lower().removesuffix("chunk").removesuffix("message")
 
 
-def as_chat(message: Any) -> Json:
+def as_chats(messages: list[Any]) -> list[Any]:
+    """Messages of other kinds stay as they are. Langfuse's handler gives a result its tool's name as its role."""
+    chats = [_as_chat(message) if is_langchain(message) else message for message in messages]
+    called: set[Any] = set()
+    for place, chat in enumerate(chats):
+        if not isinstance(chat, dict):
+            continue
+        if isinstance(calls := chat.get("tool_calls"), list):
+            specs = (call.get("function", call) for call in calls if isinstance(call, dict))
+            called = {spec.get("name") for spec in specs if isinstance(spec, dict)} - {"user", "assistant", "system"}
+        elif isinstance(chat.get("role"), str) and chat["role"] in called:
+            chats[place] = {**chat, "role": "tool", "name": chat["role"]}
+    return chats
+
+
+def _as_chat(message: Any) -> Json:
     """Takes `dumpd`, `message_to_dict`, `model_dump`, and a pair of role and content."""
     if not isinstance(message, dict):
         return {"role": message[0], "content": message[1]}
@@ -29,7 +46,7 @@ def as_chat(message: Any) -> Json:
         kind = _kind(message["id"][-1])
         fields = _opened(message, "kwargs", ("lc", "type", "id"))
     else:
-        kind = _kind(message["type"])
+        kind = _kind(message.get("type"))
         fields = _opened(message, "data", ()) if isinstance(message.get("data"), dict) else message
     if fields.get("invalid_tool_calls"):
         raise BadRecord("unreadable_arguments", "the log holds a call that LangChain could not parse")

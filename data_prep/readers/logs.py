@@ -1,15 +1,25 @@
 """One logged request and its response, from any vendor, and TRL's rows of a prompt and a completion."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tooltune.data_prep.readers import langchain
-from tooltune.data_prep.readers.bodies import MESSAGE_KEYS, is_list_of_objects, read_body, read_messages, refuse_unread
-from tooltune.messages.chat import Message
-from tooltune.messages.faults import BadRecord
+from tooltune.data_prep.readers.bodies import (
+    MESSAGE_KEYS,
+    Body,
+    is_list_of_objects,
+    read_body,
+    read_messages,
+    read_system,
+    refuse_unread,
+)
+from tooltune.data_prep.readers.settings import settings_in
+from tooltune.messages.chat import Message, is_unfinished, stops_to_call
+from tooltune.messages.faults import BadRecord, Dropped
 from tooltune.messages.keys import first_of, holds_call, refuse_unknown, unknown_key
 from tooltune.messages.literals import unpack
+from tooltune.messages.turns import CallIds
 from tooltune.trace import ANSWER, Json, Trace
 
 REQUEST_KEYS = ("request", "request_body", "responses_create_params", "inputs")
@@ -24,17 +34,22 @@ _KNOWN_IN_OPTION = {
     *("message", "content", "text", "type", "index", "logprobs", "generation_info", "provider_specific_fields"),
     *("finish_reason", "finishReason", "native_finish_reason", "stop_reason", "token_ids", "content_filter_results"),
     *("safetyRatings", "safety_ratings", "citationMetadata", "citation_metadata", "finishMessage", "finish_message"),
-    *("logprobsResult", "logprobs_result", "groundingMetadata", "grounding_metadata"),
+    *("logprobsResult", "avgLogprobs", "logprobs_result", "groundingMetadata", "grounding_metadata"),
 }
-_UNFINISHED = re.compile(r"length|max_(output_)?tokens|incomplete|failed|error|content_filter\w*|safety|malformed\w*")
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`own` are the steps that the response holds. Earlier steps are history, which other requests may own."""
+    """`own` are the steps that the response holds. Earlier steps are history, which other requests may own.
+
+    `ids` are the log's ids of the calls, by the place of their turn. `refused` says why `own` must not be trained on.
+    """
 
     trace: Trace
     own: tuple[int, ...]
+    ids: dict[int, CallIds] = field(default_factory=dict)
+    choice: str | None = None
+    refused: Dropped | None = None
 
 
 def sides(row: Json) -> tuple[Json, Any]:
@@ -95,24 +110,63 @@ def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
         )
     history = set(exchange.trace.targets) - set(exchange.own)
     masked = [replace(turn, weight=0) if index in history else turn for index, turn in enumerate(turns)]
-    return Exchange(replace(exchange.trace, turns=tuple(masked)), exchange.own)
+    return replace(exchange, trace=replace(exchange.trace, turns=tuple(masked)))
 
 
 def read_exchange(request: Json, response: Any, repairs: set[str]) -> Exchange:
     """The request's conversation, continued by the response."""
-    body = read_body(request, repairs)
-    reply = _reply(response, repairs)
+    body = read_body(with_settings(request, response, {}), repairs)
+    reply = read_reply(response, repairs)
+    is_row = "prompt" in request
+    if (
+        isinstance(response, str)
+        and not is_row
+        and body.messages[-1].role == "assistant"
+        and body.messages[-1:] != reply
+    ):
+        raise BadRecord("not_a_model_call", "a text follows the model's own turn, as a router's does")
+    return exchange_of(body, reply, repairs, may_be_empty=is_row)
+
+
+def with_settings(request: Json, response: Any, apart: Json) -> Json:
+    """The request, with what it lacks of the settings that stand `apart`, or that a Responses body repeats."""
+    is_body = isinstance(response, dict) and "output" in response
+    found = apart | settings_in(response) if is_body else apart
+    if not found:
+        return request
+    config = request["config"] if isinstance(request.get("config"), dict) else {}
+    own = settings_in(request, config) | ({"instructions": True} if read_system(request) else {})
+    return request | {key: value for key, value in found.items() if key not in own}
+
+
+def exchange_of(body: Body, reply: list[Message], repairs: set[str], may_be_empty: bool = False) -> Exchange:
     history = body.messages
     if reply[: len(history)] == history:  # A graph's output is its whole state.
         reply = reply[len(history) :]
     elif history[-len(reply) :] == reply:  # The logger held the list to which the reply was then added.
         history = history[: -len(reply)]
-    if not any(message.content.calls or any(message.content.words) for message in reply) and "prompt" not in request:
+    if not may_be_empty and not any(message.content.calls or any(message.content.words) for message in reply):
         raise BadRecord("empty_answer", "the response has neither words nor calls")
     start = len(replace(body, messages=history).trace(set()).turns)
-    trace = replace(body, messages=[*history, *reply]).trace(repairs)
+    trace, ids = replace(body, messages=[*history, *reply]).trace_with_ids(repairs)
     start = min(start, len(trace.turns) - 1)
-    return Exchange(trace, tuple(index for index in trace.targets if index >= start))
+    return Exchange(trace, tuple(index for index in trace.targets if index >= start), ids, body.choice)
+
+
+def read_reply(response: Any, repairs: set[str]) -> list[Message]:
+    """The messages of a response in any vendor's shape."""
+    messages = _reply(response, repairs)
+    if isinstance(response, dict):
+        refuse_reason(_reason_in(response), messages)
+    return messages
+
+
+def refuse_reason(reason: Any, reply: list[Message]) -> None:
+    """Raises if the reason why the model stopped says that this reply is not all that it wrote."""
+    if is_unfinished(reason):
+        raise BadRecord("cut_off_reply", f"the reply ended with {reason}")
+    if stops_to_call(reason) and not any(message.content.calls for message in reply):
+        raise BadRecord("lost_call", f"the reply ended with {reason}, and no call is logged")
 
 
 def _reply(response: Any, repairs: set[str]) -> list[Message]:
@@ -129,11 +183,13 @@ def _reply(response: Any, repairs: set[str]) -> list[Message]:
     _refuse_unfinished(response)
     if "role" in response or langchain.is_langchain(response):
         return read_messages([response], "messages", repairs)
+    if isinstance(response.get("content"), dict) and "parts" in response["content"]:  # Google's ADK.
+        return _reply({"role": "assistant", **response["content"]}, repairs)
     _refuse_stray_call(response)
     if options := first_of(response, *_OPTION_KEYS):
         return _first_option(options, repairs)
     if inner := first_of(response, *_REPLY_KEYS):
-        return _reply(inner, repairs)
+        return read_reply(inner, repairs)
     raise BadRecord("no_response", f"the response holds no message; its keys are {', '.join(list(response)[:8])}")
 
 
@@ -149,7 +205,9 @@ def _first_option(options: Any, repairs: set[str]) -> list[Message]:
     message = first_of(option, "message", "content")
     if not isinstance(message, dict):
         raise BadRecord("no_response", "the response holds no whole message")
-    return _reply(message if langchain.is_langchain(message) else {"role": "assistant", **message}, repairs)
+    reply = read_reply(message if langchain.is_langchain(message) else {"role": "assistant", **message}, repairs)
+    refuse_reason(_reason_in(option), reply)
+    return reply
 
 
 def _refuse_stray_call(response: Json) -> None:
@@ -159,12 +217,16 @@ def _refuse_stray_call(response: Json) -> None:
             raise unknown_key(key, "the response")
 
 
-def _refuse_unfinished(part: Json) -> None:
-    """A reply that was cut short or blocked would teach the model to stop there."""
-    reason = first_of(part, "finish_reason", "finishReason", "stop_reason", "stopReason")
+def _reason_in(part: Json) -> Any:
+    reason = first_of(part, "finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
     if reason is None and (part.get("object") == "response" or part.get("type") in ("message", "function_call")):
         reason = part.get("status")
     if reason is None and langchain.is_langchain(part):
         reason = langchain.stop_reason(part)
-    if _UNFINISHED.fullmatch(str(reason).lower()):
-        raise BadRecord("cut_off_reply", f"the reply ended with {reason}")
+    return reason or (part.get("generation_info") or {}).get("finish_reason")
+
+
+def _refuse_unfinished(part: Json) -> None:
+    """A reply that was cut short or blocked would teach the model to stop there."""
+    if is_unfinished(reason := _reason_in(part)):
+        refuse_reason(reason, [])

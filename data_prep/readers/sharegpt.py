@@ -7,7 +7,8 @@ from itertools import groupby
 
 from tooltune.data_prep.readers import boilerplate
 from tooltune.data_prep.readers.bodies import read_body, read_chat
-from tooltune.data_prep.readers.common import call_of, json_values, system_turns, with_thought_apart
+from tooltune.data_prep.readers.common import call_of, json_values, system_turns
+from tooltune.data_prep.readers.thoughts import with_thought_apart
 from tooltune.files import dumps
 from tooltune.messages.calls import LoggedCall
 from tooltune.messages.faults import BadRecord
@@ -22,7 +23,8 @@ TOOLACE_MARK = "list of functions in JSON format that you can invoke"
 TOOLACE_ANY_MARK = re.compile(r"(?:Here is a )?list of functions in [\w -]{1,20} format that you can invoke")
 _ASKED_NOTATION = re.compile(r"Put it in the format of\s*(.{0,40})")
 _HERMES_TOOLS = re.compile(r"<tools>(?:\s|\\n)*([\[{].*?)(?:\s|\\n)*</tools>", re.DOTALL)
-_HERMES_REPLY = re.compile(r"\}\s*</tool_call>\s*$")
+_HERMES_REPLY = re.compile(r"\}\s*</tool_call>\s*(?:$|<tool_response>)")
+_RESULTS_IN_REPLY = re.compile(r"(?<=</tool_call>)((?:\s*<tool_response>.*?</tool_response>)+)", re.DOTALL)
 _RESULT_NAME = re.compile(r"""\{\s*["']name["']:\s*["']([^"']+)["']""")
 _PADDING = re.compile(r"^(?:\s|\\n)+|(?:\s|\\n)+$")
 _PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|[()\[\]{},]""", re.DOTALL)
@@ -31,10 +33,10 @@ _CHAT_KEYS = {"from": "role", "value": "content"}
 
 def conversation(row: Json, repairs: set[str]) -> list[Json]:
     """The row's turns under OpenAI's key names."""
-    return [_as_chat(turn) for turn in read_list(row["conversations"], repairs, "malformed_record")]
+    return [as_chat(turn) for turn in read_list(row["conversations"], repairs, "malformed_record")]
 
 
-def _as_chat(turn: Json) -> Json:
+def as_chat(turn: Json) -> Json:
     if turn.keys() == _CHAT_KEYS.keys():
         return {"role": turn["from"], "content": turn["value"]}
     if turn.get("value") and turn.get("content") not in (None, turn["value"]):
@@ -57,7 +59,7 @@ def read_hermes(row: Json, repairs: set[str]) -> Trace:
             around = turn.content[: listed.start()], turn.content[listed.end() :]
             turns += system_turns(boilerplate.without(boilerplate.HERMES, repairs, *around))
         elif turn.role == "assistant":
-            turns.append(_hermes_reply(with_thought_apart(turn, repairs), repairs))
+            turns += _hermes_steps(turn, repairs)
         elif turn.role == "tool" or turn.content.lstrip().startswith("<tool_response>"):
             turns += _hermes_results(turn.content)
         else:
@@ -106,6 +108,19 @@ def _hermes_results(text: str) -> list[Turn]:
         return [Turn("tool", text.strip())]
     words = _PADDING.sub("", "".join(pieces[::2]))
     return [Turn("tool", result.strip()) for result in pieces[1::2]] + ([Turn("user", words)] if words else [])
+
+
+def _hermes_steps(turn: Turn, repairs: set[str]) -> Iterator[Turn]:
+    """Some sets put a whole run into one reply, with each result after its call."""
+    pieces = _RESULTS_IN_REPLY.split(turn.content)
+    if len(pieces) > 1:
+        repairs.add("run_split_into_steps")
+    for place, text in enumerate(pieces):
+        if place % 2:
+            yield from _hermes_results(text.strip())
+        elif text.strip() or not place:
+            step = replace(turn, content=text, thought="", calls=()) if place else replace(turn, content=text)
+            yield _hermes_reply(with_thought_apart(step, repairs), repairs)
 
 
 def _hermes_reply(turn: Turn, repairs: set[str]) -> Turn:

@@ -1,5 +1,6 @@
 """ToolBench: released step rows, and the raw answer files of ToolBench and StableToolBench."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +10,7 @@ from tooltune.data_prep.readers import boilerplate
 from tooltune.data_prep.readers.common import call_of, system_turns
 from tooltune.messages.chat import Message, read_message, read_role
 from tooltune.messages.faults import BadRecord
-from tooltune.messages.literals import loose, python_literal
+from tooltune.messages.literals import DECODER, check_value, loose, python_literal
 from tooltune.messages.parts import read_result
 from tooltune.messages.tools import read_tools
 from tooltune.messages.turns import assistant_turn
@@ -23,6 +24,7 @@ _DESCRIPTION = re.compile(
     r'function is: "(.*)")?',
     re.DOTALL,
 )
+_STRING = re.compile(r"""('[^'\\]*+(?:\\.[^'\\]*+)*+'|"[^"\\]*+(?:\\.[^"\\]*+)*+")""")
 _ACTION = re.compile(r"(?:^|\n)Action:[ \t]*([^\n]*)\s*\nAction Input:")
 
 
@@ -40,10 +42,22 @@ def setting_in_system(system: str) -> Setting:
     """A step row's system prompt ends with the tools as a Python repr."""
     overview, _, listed = system.partition(TOOLS_MARK)
     try:
-        functions = python_literal(listed)
-    except ValueError:
+        functions = check_value(DECODER.decode(_as_json(listed)))
+    except (ValueError, SyntaxError):
         functions = loose(listed, set(), "invalid_tools")
     return read_setting(functions, overview)
+
+
+def _as_json(text: str) -> str:
+    """The repr as JSON. With `ast.literal_eval` instead, converting the whole set takes half as long again."""
+    pieces = _STRING.split(text)
+    between = "\0".join(pieces[::2]).replace("True", "true").replace("False", "false").replace("None", "null")
+    pieces[::2] = between.split("\0")
+    pieces[1::2] = [
+        json.dumps(python_literal(each)) if "\\" in each else '"' + each[1:-1].replace('"', '\\"') + '"'
+        for each in pieces[1::2]
+    ]
+    return "".join(pieces)
 
 
 def read_setting(functions: list[Json], overview: str) -> Setting:
@@ -82,6 +96,7 @@ def read_step(messages: list[Json], keep_retries: bool, repairs: set[str]) -> tu
     """One step with its history, without the system prompt. Only the last turn is a target."""
     turns: list[Turn] = []
     skip_result = False
+    follows_retry = False
     for index, entry in enumerate(messages):
         is_last = index == len(messages) - 1
         try:
@@ -97,9 +112,14 @@ def read_step(messages: list[Json], keep_retries: bool, repairs: set[str]) -> tu
             if turns and turns[-1].role == "assistant" and not turns[-1].calls:
                 earlier = turns.pop()
                 turn = replace(turn, thought="\n".join(filter(None, [earlier.thought, earlier.content, turn.thought])))
+            if follows_retry and turn.thought:  # It speaks of attempts that the model is no longer shown.
+                repairs.add("thought_about_retry_removed")
+                turn = replace(turn, thought="")
+            follows_retry &= not turn.calls
             turns.append(turn if is_last else replace(turn, weight=0))
         elif turn.role == "user" and turns and turn.content.startswith(RETRY_MARK) and not keep_retries:
             repairs.add("retry_message_removed")
+            follows_retry = True
         elif not (turn.role == "tool" and skip_result) and not (turn.role == "system" and index == 0):
             turns.append(turn)
     if not turns or not turns[-1].is_target:

@@ -34,7 +34,7 @@ def repair(draft: Draft, ledger: Ledger) -> None:
 def repaired_turn(turn: Turn, tools: dict[str, Tool], repairs: set[str]) -> Turn:
     """Raises `BadRecord` if the step must not be trained on. A tool that had to be widened is replaced in `tools`."""
     if is_call_as_text(turn, tools):
-        raise BadRecord("call_as_text", f"the reply holds an unparsed call: {turn.content!r:.80}")
+        raise BadRecord("call_as_text", f"the reply holds an unparsed call: {turn.content or turn.thought!r:.80}")
     calls = tuple(_repaired_call(call, tools, repairs) for call in turn.calls)
     return replace(turn, calls=calls) if repairs else turn
 

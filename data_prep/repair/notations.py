@@ -32,7 +32,7 @@ _MARKUP_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _MARKUP_AFTER = re.compile(
-    r"""\(\s*(?:\w+\s*=\s*["'\[{\d]|\{\s*["'])|["']?:?\s*\{\s*["']\w+["']\s*:|\s*<\||\s*```json"""
+    r"""\(\s*(?:\w+\s*=\s*["'\[{\d]|\{\s*["'])|[^\w\s.,;(]{0,4}\s*\{\s*["']\w+["']\s*:|\s*<\||\s*```json"""
 )
 _NEAR = 80
 

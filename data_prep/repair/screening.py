@@ -1,4 +1,4 @@
-"""Finds what a logger put in the place of text that it hid or cut. No step is trained on that, or after it."""
+"""Finds where a log is not what the model saw or wrote. No step is trained on that, or after it."""
 
 import re
 
@@ -20,23 +20,42 @@ _OF_ANYONE = re.compile(
     re.IGNORECASE,
 )
 _MASK = re.compile(r"\W*(?:redacted|masked|scrubbed)\W*|\*{3,}", re.IGNORECASE)
+_RESULT_MARK = re.compile(r"(?<!`)<(tool_response|tool_result|function_results?)>(?!`)|\[TOOL_RESULTS\]")
+# Each mark has one of these, and most texts have none.
+_STEMS = (
+    *("redacted", "truncated", "masked", "scrubbed", "filtered", "omitted", "hidden"),
+    *("seriali", "dropped", "[object", "***"),
+)
 _LONGEST_MARK = 80
 
 
 def screen(draft: Draft, ledger: Ledger) -> None:
-    """Turns the steps from the first placeholder on into history."""
+    """Turns the steps from the first such place on into history."""
     turns = draft.trace.turns
     for place, turn in enumerate(turns):
-        if mark := _mark_in(turn, turns[:place]):
-            why = Dropped("logger_placeholder", f"a turn of the {turn.role} holds {mark!r}")
+        if why := _fault_at(place, turn, turns):
             ledger.refuse(draft, {index: why for index in draft.trace.targets if index >= place})
             return
 
 
+def _fault_at(place: int, turn: Turn, turns: tuple[Turn, ...]) -> Dropped | None:
+    if mark := _mark_in(turn, turns[:place]):
+        return Dropped("logger_placeholder", f"a turn of the {turn.role} holds {mark!r}")
+    if turn.role == "assistant" and _RESULT_MARK.search(turn.content):
+        return Dropped("result_in_reply", "a tool's result stands in the model's words")
+    if turn.role != "tool" and place and turns[place - 1].role == "tool":
+        asked = next(before for before in reversed(range(place)) if turns[before].role != "tool")
+        if place - asked - 1 < len(turns[asked].calls):
+            return Dropped("missing_result", f"{len(turns[asked].calls)} calls have {place - asked - 1} results")
+    return None
+
+
 def _mark_in(turn: Turn, earlier: tuple[Turn, ...]) -> str | None:
     text = turn.content
-    if turn.role == "assistant":
+    if turn.calls or turn.thought:
         text = Contents([text, turn.thought, [call.arguments for call in turn.calls]]).text
+    if not any(map(text.lower().__contains__, _STEMS)):
+        return None
     for mark in _OF_A_LOGGER:
         if mark in text:
             return mark

@@ -1,15 +1,19 @@
 """`convert`, `inspect` and `synth`."""
 
 import argparse
+import json
+from pathlib import Path
 
 from tooltune.config import Augment, DataConfig, Filters, TargetConfig
 from tooltune.data_prep import converting
+from tooltune.data_prep.ledger import NothingKept
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
 from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.files import write_json, write_jsonl
 from tooltune.reporting import data_tables
+from tooltune.trace import Json
 
 
 def _options(arguments: argparse.Namespace) -> DataConfig:
@@ -76,13 +80,39 @@ def inspect(arguments: argparse.Namespace) -> None:
 
     target = TargetConfig(arguments.target, arguments.trigger)
     job = inspecting.Inspection(_options(arguments), target, arguments.model, arguments.seed, arguments.show)
-    report, shown = inspecting.inspect(resolve(arguments.inputs), job, bfcl.queries(arguments.bfcl_dir))
+    if arguments.draft_tools and arguments.draft_tools.exists():
+        raise UsageError(f"{arguments.draft_tools} exists, and may hold your corrections. Name a new file.")
+    try:
+        report, shown = inspecting.inspect(resolve(arguments.inputs), job, bfcl.queries(arguments.bfcl_dir))
+    except NothingKept as nothing:
+        if "drafted_tools" not in nothing.report:
+            raise
+        print(data_tables.data_summary(nothing.report))
+        if arguments.report:
+            write_json(arguments.report, nothing.report)
+        _show_draft(nothing.report, arguments.draft_tools)
+        if not arguments.draft_tools:
+            raise
+        return
     if arguments.report:
         write_json(arguments.report, report)
     data_tables.show_audit(report)
     for name, text in shown:
         print(f"\n--- {name}")
         tables.console().print(text, soft_wrap=True)
+    _show_draft(report, arguments.draft_tools)
+
+
+def _show_draft(report: Json, path: Path | None) -> None:
+    tools = report.get("drafted_tools")
+    advice = "It shows only what was called. Add descriptions and what is missing, and pass it as --tools."
+    if tools and path:
+        write_json(path, tools)
+        print(f"Wrote a draft of {len(tools)} tools to {path}. {advice}")
+    elif tools:
+        print(f"A draft of the tools that the log does not list. {advice}\n{json.dumps(tools, ensure_ascii=False)}")
+    elif path:
+        print(f"No record makes calls without a tool list, so {path} was not written.")
 
 
 def synth(arguments: argparse.Namespace) -> None:

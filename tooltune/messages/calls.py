@@ -1,11 +1,13 @@
 """Reads one call, in any vendor's spelling."""
 
+import ast
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of, refuse_unknown
-from tooltune.messages.literals import read_list, unpack
+from tooltune.messages.literals import python_literal, read_list, unpack
 from tooltune.trace import Call, Json
 
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -17,6 +19,7 @@ _IGNORED = (
 )
 _KNOWN = frozenset({"name", "toolName", *_ARGUMENTS, *_IDS, *_IGNORED})
 _KNOWN_OUTSIDE = frozenset({"function", *_KNOWN})
+_PYTHON_CALL = re.compile(r"\s*[\w.]+\(")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,4 +59,27 @@ def _arguments(value: Any, repairs: set[str]) -> Json:
 
 
 def read_calls(value: Any, repairs: set[str]) -> list[LoggedCall]:
+    if isinstance(value, str) and _PYTHON_CALL.match(value):
+        return _python_calls(value)
     return [read_call(entry, repairs) for entry in read_list(value, repairs, "unreadable_arguments")]
+
+
+def _python_calls(text: str) -> list[LoggedCall]:
+    """OLMo writes one `name(key=value)` on each line. They are parsed, and never run."""
+    calls = []
+    try:
+        for line in ast.parse(re.sub(r"(?m)^[ \t]+(?=[\w.]+\()", "", text.strip())).body:
+            call = line.value if isinstance(line, ast.Expr) else None
+            if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):
+                raise ValueError("not a call with named arguments")
+            arguments = {str(each.arg): python_literal(_JsonWords().visit(each.value)) for each in call.keywords}
+            calls.append(LoggedCall(Call(ast.unparse(call.func), arguments)))
+    except (SyntaxError, ValueError, MemoryError) as error:
+        raise BadRecord("unreadable_arguments", f"cannot read {text!r:.120}") from error
+    return calls
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        words = {"true": True, "false": False, "null": None}
+        return ast.Constant(words[node.id]) if node.id in words else node

@@ -19,7 +19,7 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases.split()}
 
-_CALL_KEYS = ("tool_calls", "function_call")
+_CALL_KEYS = ("tool_calls", "function_call", "function_calls")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 # Under each of these, 0 or false means that the turn is not trained on.
 _MASK_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "train", "training")
@@ -42,6 +42,10 @@ _IGNORED = {
 _KNOWN = READ_KEYS | _IGNORED
 _RESULT_PARTS = ("tool_result", "tool_call_response", "tool-result")
 _STOPS_TO_CALL = re.compile(r"tool[-_]?(calls?|use)|function_call", re.IGNORECASE)
+_UNFINISHED = re.compile(
+    r"(model_)?length|max_(output_)?tokens|incomplete|failed|error|content[-_]filter\w*|safety|malformed\w*",
+    re.IGNORECASE,
+)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>(?=\s*(?:<tool_call>|$))", re.DOTALL)
 _LEADING_THOUGHT = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
 
@@ -89,7 +93,15 @@ def read_message(message: Json, repairs: set[str]) -> Message:
     if message.get("refusal") and not any(content.words):
         content.words = [read_text(message["refusal"])]
     reason = first_of(message, "finish_reason", "stop_reason")
-    return Message("assistant", content, _weight(message), role == "call", stops_to_call(reason))
+    weight = _weight(message)
+    if weight and is_unfinished(reason):
+        repairs.add("cut_off_reply_not_trained")
+        weight = 0
+    return Message("assistant", content, weight, role == "call", stops_to_call(reason))
+
+
+def is_unfinished(finish_reason: Any) -> bool:
+    return finish_reason is not None and bool(_UNFINISHED.fullmatch(str(finish_reason)))
 
 
 def stops_to_call(finish_reason: Any) -> bool:

@@ -8,6 +8,7 @@ from tooltune.files import dumps
 from tooltune.messages.calls import LoggedCall, read_call, read_calls
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of, refuse_unknown
+from tooltune.messages.literals import unpack
 from tooltune.trace import Json
 
 
@@ -169,6 +170,8 @@ def _call(part: Json, content: Content, repairs: set[str]) -> None:
 def _result(part: Json, content: Content, repairs: set[str]) -> None:
     refuse_unknown(part, _KNOWN_IN_RESULT, "a result")
     text = read_result(first_of(part, *_RESULT_KEYS))
+    if text.startswith('{"type": "function_result"'):  # Microsoft's Agent Framework logs its own wrapper.
+        text = read_result(unpack(text, repairs, "malformed_record").get("result"))
     failed = bool(first_of(part, "is_error", "isError")) or part.get("status") == "error"
     content.results.append(Result(text, first_of(part, *_RESULT_IDS), first_of(part, "name", "toolName"), failed))
 

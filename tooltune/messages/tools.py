@@ -1,6 +1,9 @@
 """Reads a tool list as OpenAI, Anthropic, Gemini, Bedrock or MCP writes it."""
 
+import marshal
+import operator
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from tooltune.messages.faults import BadRecord
@@ -34,12 +37,18 @@ def read_tools(value: Any, repairs: set[str], as_written: bool = True) -> tuple[
     tools: dict[str, Tool] = {}
     for entry in read_list(value, repairs, "invalid_tools"):
         for spec in _functions(entry, repairs):
-            tool = _tool(spec, repairs, as_written)
+            tool, made = _remembered_tool(marshal.dumps(spec, 2), as_written)
+            repairs |= made
             if tool.name in tools:
                 repairs.add("repeated_tool_removed")
             else:
                 tools[tool.name] = tool
     return tuple(tools.values())
+
+
+def are_same(tools: tuple[Tool, ...], others: tuple[Tool, ...]) -> bool:
+    """Whether they are the very same objects, as a list that is read again gives them."""
+    return len(tools) == len(others) and all(map(operator.is_, tools, others))
 
 
 def _functions(entry: Json, repairs: set[str]) -> Iterator[Json]:
@@ -60,6 +69,13 @@ def _is_hosted(entry: Json) -> bool:
     if any(key.replace("_", "").lower() in _GOOGLE_TOOLS for key in entry):
         return True
     return entry.get("type") not in (None, "function")
+
+
+@lru_cache(maxsize=2048)
+def _remembered_tool(packed: bytes, as_written: bool) -> tuple[Tool, frozenset[str]]:
+    """A data set offers each tool many times, and bringing a schema into normal form is slow."""
+    repairs: set[str] = set()
+    return _tool(marshal.loads(packed), repairs, as_written), frozenset(repairs)
 
 
 def _tool(spec: Json, repairs: set[str], as_written: bool) -> Tool:

@@ -7,7 +7,8 @@ from random import Random
 import pytest
 from hypothesis import given, settings
 
-from tests import strategies, test_readers, tiny, vendors
+from tests import strategies, tiny, vendors
+from tests.data_prep import test_readers
 from tests.tiny import WEATHER, calls, tool, trace, user
 from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import read_traces

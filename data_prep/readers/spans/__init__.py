@@ -1,0 +1,1 @@
+"""Tracing tools' exports: `exports` makes plain spans, `conventions` finds their messages, `model_calls` joins them."""
