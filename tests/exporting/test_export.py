@@ -77,7 +77,7 @@ def test_the_card_gives_scores_with_split_and_count(cli, quick):
 
 def test_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lessons, tmp_path):
     run = tiny.train_by_heart(model, lessons, tmp_path / "run", bits=4)
-    assert "5 of 5 replies have the adapter's calls" in cli("export", run, "-o", "merged", "--merge").out
+    assert "5 of 5 replies have the same calls" in cli("export", run, "-o", "merged", "--merge").out
     assert {weight.dtype for weight in load_file("merged/model.safetensors").values()} == {torch.float32}
     assert "quantization" not in Path("merged/config.json").read_text()
     cli("eval", "merged", f"eval.path={lessons}", "output_dir=e")

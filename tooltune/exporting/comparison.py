@@ -72,7 +72,7 @@ class Agreement:
     def calls_summary(self) -> str:
         if not self.calling:
             return f"the check of calls has NOT PASSED, as the model made no call on {self.steps} steps"
-        return f"{self.same_calls} of {self.compared} replies have the adapter's calls ({self.calling} make a call)"
+        return f"{self.same_calls} of {self.compared} replies have the same calls ({self.calling} make a call)"
 
     def differences(self) -> list[str]:
         lines = []
