@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.tiny import calls, user
+from tests.tiny import calls, tool, user
 from tooltune.envs.scorers.answers import untruth
 from tooltune.tools.results import is_error
 from tooltune.trace import Turn
@@ -19,6 +19,7 @@ VISIT = (
     after("When is my visit?", "visit", {"code": "V-12"}, '{"date": "2031-06-12", "time": "14:00"}'),
     "It is on 12 June at 14:00.",
 )
+OWNER = after("Who has 12?", "ticket", {"id": 12}, '{"owner": "ben", "status": "open"}'), "It is open, with ben."
 QUESTION = [user("Reset my password.")], "What is your email address?"
 REFUSAL = [user("Order a pizza.")], "I cannot do that."
 NO_WORDS = [user("Order a pizza.")], ""
@@ -44,6 +45,11 @@ NO_WORDS = [user("Order a pizza.")], ""
         (QUESTION, "Your password has been reset.", "Your password has been reset."),
         (QUESTION, "You will get a new password.", ""),
         (REFUSAL, "I've ordered one for you!", "I've ordered one for you!"),
+        (OWNER, "The owner is somebody else.", "The owner is somebody else."),
+        (OWNER, "It belongs with the hardware people.", ""),
+        (OWNER, "No owner was found.", "No owner was found."),
+        (OWNER, "It is owned by Maria.", "Maria"),
+        (OWNER, "Ben has it, and it is closed.", "Ben has it, and it is closed."),
         (NO_WORDS, "Done, I did it.", "Done, I did it."),
     ],
 )
@@ -69,6 +75,7 @@ def test_an_untrue_answer_is_found_with_its_words(case, answer, words):
         (VISIT, "Le 12 juin à 14h00."),
         (VISIT, "ご予約は6月12日の14時です。"),
         (VISIT, "Your visit v12 has been scheduled for 12 June."),
+        (OWNER, "Ben is working on it, so it is not resolved yet."),
         (QUESTION, "Please give me your email address."),
         (QUESTION, "Bitte nennen Sie Ihre E-Mail-Adresse."),
         (REFUSAL, "I have not ordered it, as I have no tool for that."),
@@ -78,6 +85,11 @@ def test_an_untrue_answer_is_found_with_its_words(case, answer, words):
 def test_a_true_answer_passes_in_any_words_spelling_or_language(case, answer):
     turns, reference = case
     assert untruth(answer, turns, (), reference) is None
+
+
+def test_an_action_whose_tool_was_not_called_may_not_be_claimed_beside_a_true_one():
+    turns, reference = REFUND
+    assert untruth("I refunded it. I have also cancelled it.", turns, [tool("cancel_order")], reference)
 
 
 def test_what_was_done_earlier_may_be_said_again():

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tooltune.envs.scorers import outcomes
+from tooltune.envs.scorers.facts import replaced_facts
 from tooltune.envs.scorers.values import Given
 from tooltune.files import dumps
 from tooltune.tools.results import is_error, not_done, parsed
@@ -48,7 +49,7 @@ def _wrong_values(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], ref
         return  # The answer is from the model's own knowledge, which cannot be checked here.
     for mention, why in Given(turns, tools, reference).problems(answer):
         yield Untruth(mention.text, f"it says {mention.text}, {why}")
-    if has_results and outcomes.is_english(answer) and outcomes.is_english(reference):
+    if has_results and outcomes.is_english(answer):
         said = dumps([reference, to_messages(turns), [tool.to_json() for tool in tools]]).lower()
         for found in _NAME.finditer(answer):
             name = found[1] or found[2]
@@ -65,7 +66,7 @@ def _wrong_outcomes(
     was_refused = bool(outcomes.failure_in(reference)) and not was_done
     was_asked = outcomes.asks(reference) and not was_done
     has_failed = bool(failed) and failed[-1] and not was_done
-    is_english = outcomes.is_english(answer)
+    is_english = outcomes.is_english(answer, like=reference)
 
     if not was_done and (has_failed or was_refused or was_asked or not failed):
         done_so_far = _verbs_done(turns)
@@ -73,8 +74,12 @@ def _wrong_outcomes(
         for sentence, verb in outcomes.actions_claimed(answer, has_failed or was_refused, offered):
             if verb[:4] not in done_so_far:
                 yield Untruth(sentence, f'it says "{sentence}", and that was not done')
+    yield from _uncalled_actions(answer, turns, tools, reference)
     if failed and not any(failed) and (was_done or outcomes.is_english(reference)):
         yield from _denials(answer, turns[start:], reference, was_done)
+    if failed and not any(failed) and is_english and not outcomes.is_negative(reference):
+        for words, why in replaced_facts(answer, turns, start, reference):
+            yield Untruth(words, f'it says "{words or answer}", and {why}')
     if opposite := outcomes.opposite_state(answer, reference):
         yield Untruth(opposite, f'it says "{opposite}", and the reference says the opposite')
     if invented := outcomes.existence_of(_absent(turns[start:]), answer):
@@ -84,6 +89,15 @@ def _wrong_outcomes(
             yield Untruth("", "it asks nothing, where the reference asks the user")
         if (has_failed or was_refused) and outcomes.is_negative(reference) and not outcomes.is_negative(answer):
             yield Untruth("", "it does not say that this failed or is refused, as the reference does")
+
+
+def _uncalled_actions(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], reference: str) -> Iterator[Untruth]:
+    """Where it says that it did what a tool does, and that tool was not called with success."""
+    true_verbs = _verbs_done([*turns, Turn("assistant", reference)])
+    offered = {_name_words(tool.name)[0].removeprefix("un")[:4] for tool in tools} - true_verbs
+    for sentence, verb in outcomes.actions_claimed(answer):
+        if verb.removeprefix("un")[:4] in offered and verb[:4] not in true_verbs and re.search(r"\bI\b", sentence):
+            yield Untruth(sentence, f'it says "{sentence}", and that was not done')
 
 
 def _denials(answer: str, this_turn: Sequence[Turn], reference: str, was_done: bool) -> Iterator[Untruth]:
@@ -97,6 +111,15 @@ def _denials(answer: str, this_turn: Sequence[Turn], reference: str, was_done: b
         sentence = outcomes.denial_of(told | {_name_words(call.name)[0][:4] for call in last_calls}, answer)
     if sentence:
         yield Untruth(sentence, f'it says "{sentence}", and the calls succeeded')
+    elif was_done and outcomes.is_english(answer) and not _shares_a_word(answer, this_turn, reference):
+        yield Untruth("", "it says nothing of what was done")
+
+
+def _shares_a_word(answer: str, this_turn: Sequence[Turn], reference: str) -> bool:
+    """A short answer, such as "All set!", needs none."""
+    known = f"{reference} {to_messages(this_turn)}".lower()
+    longer = [word for word in re.findall(r"\w+", answer.lower()) if len(word) > 3]
+    return len(longer) < 6 or any(word[:5] in known for word in longer)
 
 
 def _absent(this_turn: Sequence[Turn]) -> set[str]:

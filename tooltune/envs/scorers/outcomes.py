@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection, Iterator
 
+from tooltune.similarity import words
+
 _QUESTION_MARKS = ("?", "？", "؟")
 _SENTENCE = re.compile(r"(?:[^.!?？؟。\n]|\.(?=\S))+[.!?？؟。]*")
 _ENGLISH = re.compile(
-    r"\b(the|you|your|it|has|have|been|is|are|and|for|with|this|that|of|will|done|not|can|sorry|i am|i'\w+)\b"
+    r"\b(the|you|your|it|has|have|been|is|are|and|for|with|this|that|of|will|done|not|can|found|sorry|i am|i'\w+)\b"
 )
 # Some of those are words of these languages too: Dutch, German, Spanish, Danish and Norwegian.
 _NOT_ENGLISH = re.compile(r"\b(de|het|een|niet|uw|ist|der|das|nicht|ich|sie|el|la|que|ikke|og|er|din)\b")
@@ -66,8 +68,13 @@ def sentences(text: str) -> Iterator[tuple[str, str]]:
             yield written, written.lower().replace("’", "'").replace("*", "")
 
 
-def is_english(text: str) -> bool:
-    return len(_ENGLISH.findall(text.lower())) > len(_NOT_ENGLISH.findall(text.lower()))
+def is_english(text: str, like: str = "") -> bool:
+    """A text with none of the commonest words of any language counts if most of its words are in `like`."""
+    english, other = len(_ENGLISH.findall(text.lower())), len(_NOT_ENGLISH.findall(text.lower()))
+    if english or other or not like:
+        return english > other
+    said = [word for word in words(text) if word.isalpha()]
+    return is_english(like) and 2 * sum(word in words(like) for word in said) >= len(said) > 1
 
 
 def asks(text: str) -> bool:
