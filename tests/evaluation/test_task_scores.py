@@ -164,3 +164,8 @@ def test_rules_are_the_sentences_and_items_of_the_system_prompt():
     prompt = "# Rules\nToday is 2031-06-02. Be brief, e.g. one line.\n1. Ask first!\n- Charge at most 9.50 euros."
     expected = ["Today is 2031-06-02.", "Be brief, e.g. one line.", "Ask first!", "Charge at most 9.50 euros."]
     assert rules_of([Turn("system", prompt)]) == expected
+
+
+def test_a_local_judge_is_tested_too(models, model, monkeypatch):
+    monkeypatch.setattr("tooltune.envs.scorers.judge._NEW_TOKENS", 8)
+    assert "misjudged known cases" in models.score(f"eval.judge={model}", code=2).err and not models.asked
