@@ -71,7 +71,6 @@ def data_report(ledger: Ledger, counts: StepCounts) -> Json:
     """The ledger's accounts, with the shares, and the sentences that the summary ends with."""
     warnings = _teaching_warnings(ledger, counts) if ledger.kept else []
     report = ledger.report() | {"shares": counts.shares(), "notes": notes(ledger), "warnings": warnings}
-    report["edition"] = EDITION
     return report | {"teachers": dict(counts.teachers)} if counts.teachers else report
 
 

@@ -213,6 +213,8 @@ class RunRecord(Record):
     method: str = "sft"
     # Of the prompt templates. A run keeps the one that it began with, and the first was not recorded.
     template_edition: int = 1
+    # Of the rules by which its data was read. Those before the third were not recorded.
+    data_edition: int = 2
     # The working directory, against which the settings' relative paths are read.
     started_in: str | None = None
     inputs: tuple[InputRecord, ...] = ()

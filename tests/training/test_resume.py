@@ -123,10 +123,10 @@ def test_a_released_run_goes_on_with_the_held_out_file_that_it_read(cli, release
 
 
 @pytest.mark.parametrize(
-    ("edition", "code", "said"), [(1, 0, "now give other tokens"), (2, 2, "began with token hash")]
+    ("edition", "code", "said"), [(2, 0, "now give other tokens"), (3, 2, "began with token hash")]
 )
 def test_other_tokens_from_the_same_files_are_refused_but_for_a_released_run(cli, released, edition, code, said):
-    Path("stopped/metrics.json").write_text(json.dumps(released | {"token_hash": "0", "template_edition": edition}))
+    Path("stopped/metrics.json").write_text(json.dumps(released | {"token_hash": "0", "data_edition": edition}))
     assert said in cli("train", "resume=stopped", code=code).err
 
 

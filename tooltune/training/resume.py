@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from tooltune.config import C, Config, flatten
+from tooltune.data_prep.audit import EDITION
 from tooltune.data_prep.first_edition import as_begun
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
@@ -136,7 +137,7 @@ def open_run(config: Config, facts: RunRecord, claim: Claim) -> Run:
         return run
     # A resumed run may have been killed before it had a record. It then begins again in the same folder.
     settings = asdict(replace(config, resume=None))
-    facts = facts.model_copy(update={"started_in": str(Path.cwd())})
+    facts = facts.model_copy(update={"started_in": str(Path.cwd()), "data_edition": EDITION})
     run = Run.create(config.resume or config.output_dir, settings, facts)
     if config.resume is None:
         _take(claim, run.path)
@@ -155,9 +156,9 @@ def _check_facts(name: str, then: RunRecord, now: RunRecord) -> None:
     for fact in _FIXED_FACTS:
         if getattr(then, fact) == getattr(now, fact):
             continue
-        if fact == "token_hash" and then.template_edition == 1:
+        if fact == "token_hash" and then.data_edition < EDITION:
             log.warning(
-                "%s was begun by tooltune 0.1.0. Its files are unchanged but now give other tokens, most likely "
+                "%s was begun by an earlier release. Its files are unchanged but now give other tokens, most likely "
                 "because records that were misread or dropped are now read whole. It goes on with these.",
                 name,
             )
