@@ -1,5 +1,6 @@
 """What can be learned from a model's attempts at one task: its successes, and a pair for each mistake."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -80,4 +81,8 @@ def _continues(trace: Trace, history: Sequence[Turn]) -> bool:
 
 def _differ(chosen: Turn, rejected: Turn) -> bool:
     """In what they do. A thought or a remark beside the same calls is no difference to learn."""
+    # Python takes true for 1, and no tool does.
+    flags = [len(re.findall(r"\b(?:True|False)\b", repr(turn.calls))) for turn in (chosen, rejected)]
+    if flags[0] != flags[1]:
+        return True
     return chosen.calls != rejected.calls or (not chosen.calls and chosen.has_words != rejected.has_words)
