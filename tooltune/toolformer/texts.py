@@ -11,6 +11,7 @@ from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.sources import SUFFIXES
 from tooltune.errors import UsageError
 from tooltune.messages.faults import Dropped
+from tooltune.redaction import MAX_TEXT_CHARS, redacted_record
 
 SAMPLE = Path(__file__).parent / "data" / "sample.txt"
 
@@ -53,11 +54,15 @@ def read_texts(name: str | Path, limit: int | None = None) -> tuple[list[Text], 
             ledger.drop(Record(str(name), position), dropped or Dropped("no_text", "it has no text field"))
         elif re.search("[\0\ud800-\udfff]", text):
             ledger.drop(Record(str(name), position), Dropped("bad_encoding", "save the file as UTF-8"))
+        elif len(text) > MAX_TEXT_CHARS:
+            ledger.drop(Record(str(name), position), Dropped("too_long", f"over {MAX_TEXT_CHARS:,} characters"))
         elif limit and len(texts) >= limit:
             ledger.drop(Record(str(name), position), Dropped("over_limit"))
         else:
             date = str(row["date"]) if isinstance(row, dict) and row.get("date") else None
-            texts.append(Text(text.strip(), position, date))
+            redacted, _ = redacted_record(text, "")
+            ledger.repaired.update(["api_key_redacted"] if redacted != text else [])
+            texts.append(Text(redacted.strip(), position, date))
     if not ledger.read:
         raise UsageError(f"{name} is empty. Give one text on each line, or JSON Lines with a text field.")
     ledger.kept = len(texts)
