@@ -28,6 +28,12 @@ _KNOWN_FORMAT = re.compile("|".join(f"(?:{start}){rest}" for start, rest in _FOR
 _PREFIXED = re.compile(rf"(?<![\w-])(?:{_WEAK_PREFIX})[\w-]{{20,}}")
 _PREFIX = re.compile("|".join([*_FORMATS, _WEAK_PREFIX, ""]))
 _PRIVATE_KEY = re.compile(r"PRIVATE KEY-----(?:\s|\\n)*([A-Za-z0-9+/=\s\\]{60,}?)(?:\s|\\n)*-----END")
+# The secret part of a Slack or Discord webhook's address, and of a Telegram bot's token.
+_IN_ADDRESS = [
+    re.compile(r"hooks\.slack\.com/services/\w+/\w+/(\w{20,})"),
+    re.compile(r"/api/webhooks/\d+/([\w-]{40,})"),
+    re.compile(r":(AA[\w-]{33})(?![\w-])"),
+]
 _URL_PASSWORD = re.compile(r"""://[^\s/:@"'\\]{0,100}:([^\s/"'\\]{1,200})@[\w\[]""")
 # Marks the characters that keys are made of, so that long runs of them can be found at the speed of a byte search.
 _KEY_BYTES = bytes(ord("x" if re.fullmatch(rb"[\w.-]", bytes([byte])) else " ") for byte in range(256))
@@ -113,6 +119,7 @@ def find(contents: Contents) -> list[str]:
     found = {*_KNOWN_FORMAT.findall(long_words), *_PRIVATE_KEY.findall(text)}
     named = [value for name, value in _named_in_text(text, lowered) if _is_key_name(name)]
     named += contents.under(filter(_is_key_name, contents.names))
+    named += [value for pattern in _IN_ADDRESS for value in pattern.findall(text)]
     found.update(filter(looks_random, [*named, *_PREFIXED.findall(long_words)]))
     passwords = contents.under(filter(_is_password_name, contents.names))
     passwords += [*_URL_PASSWORD.findall(text), *_passwords_in(text, lowered)]

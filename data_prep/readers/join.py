@@ -108,7 +108,7 @@ def _said(turn: Turn) -> str:
 
 def _hashed(record: Record, exchange: Exchange) -> _Request:
     request = _Request(record, exchange, [], [])
-    prompt = _hash(repr(exchange.trace.tools))
+    prompt = _hash(json.dumps([tool.to_json() for tool in exchange.trace.tools], sort_keys=True))
     dialogue = b""
     for turn in exchange.trace.turns:
         said = _said(turn)

@@ -1,5 +1,7 @@
 """Only credentials are redacted, and no row is merged or spoiled by it."""
 
+from contextlib import closing
+
 import pytest
 
 from tests import tiny
@@ -8,8 +10,10 @@ from tooltune.config import DataConfig
 from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import prepare, read_traces, traces_at
 from tooltune.data_prep.sources import resolve
+from tooltune.data_prep.tool_lists import executor_for
 from tooltune.redaction import VAULT
-from tooltune.trace import Turn
+from tooltune.tools.executor import Session
+from tooltune.trace import Call, Turn
 
 # Made in pieces, so that no scanner takes this file for a leak.
 RANDOM = "9f3a" + "c07e41b2" * 3 + "d586"
@@ -99,3 +103,48 @@ def test_a_run_of_the_first_release_is_resumed_under_its_own_rules(tmp_path):
     sources = resolve(tiny.write(tmp_path / "in.jsonl", rows))
     drafts, _ = prepare(sources, DataConfig(), Ledger(), avoid=["hi"], first_edition=True)
     assert [draft.trace for draft in drafts] == [giving("key", "REDACTED_KEY")]
+
+
+@pytest.mark.parametrize(
+    ("said", "secret"),
+    [
+        ("Use {}", "rk_" + "live_" + RANDOM),
+        ("Use {}", "gs" + "k_" + RANDOM + OTHER),
+        ("Open postgres://app:{}@db/main", "plum"),
+        ("Open https://example.org/?password={}&a=1", "plum"),
+        ("Post to https://hooks.slack.com/services/T01/B01/{}", RANDOM),
+        ("My password is {}.", "plum42"),
+    ],
+)
+def test_more_vendors_keys_and_passwords_in_text_are_replaced(read, said, secret):
+    (found,), _ = read(giving("text", "x", said=said.format(secret)))
+    assert found.query == said.format("REDACTED_KEY")
+
+
+def test_a_password_argument_goes_though_it_is_a_word(read):
+    (found,), _ = read(giving("password", "plum", said="Use plum, not plumber."))
+    assert found == giving("password", "REDACTED_KEY", said="Use REDACTED_KEY, not plumber.")
+
+
+def test_a_token_whose_schema_asks_for_its_prefix_is_replaced_and_so_is_the_key_beside_it(read):
+    token = ".".join(["eyJ" + RANDOM, "eyJ" + OTHER, RANDOM[::-1]])
+    (found,), _ = read(
+        giving("jwt", token, {"type": "string", "pattern": "^eyJ"}, said=f"The api key is {OTHER[::-1]}")
+    )
+    assert not any(key in repr(found) for key in (RANDOM, OTHER, RANDOM[::-1], OTHER[::-1]))
+
+
+def test_a_record_whose_schema_takes_no_stand_in_is_dropped(read):
+    _, report = read(giving("api_key", RANDOM, {"type": "string", "pattern": "^9f3a"}), tiny.LESSONS[0])
+    assert report["dropped"] == {"secret_in_call": 1}
+
+
+def test_a_live_tools_huge_result_is_an_error_and_its_key_goes_back_to_it(tmp_path):
+    (tmp_path / "tools.py").write_text(
+        f"def dump() -> str:\n    return 'a' * 20_000_000\n\ndef key() -> str:\n    return 'api_key={OTHER}'\n\n"
+        f"def check(key: str) -> bool:\n    return key == '{OTHER}'\n"
+    )
+    with closing(Session(executor_for([tmp_path / "tools.py"], 30))) as session:
+        assert session.call(Call("dump", {})).text.startswith("Error: too_long")
+        stand_in = session.call(Call("key", {})).text.removeprefix("api_key=")
+        assert stand_in != OTHER and session.call(Call("check", {"key": stand_in})).text == "true"

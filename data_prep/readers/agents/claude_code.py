@@ -19,7 +19,7 @@ class _Turn:
 
 def is_entry(row: Json) -> bool:
     has_marks = not _MARKS.isdisjoint(row) or {"session_id", "uuid"} <= row.keys()
-    return has_marks and isinstance(row.get("type"), str) and row["type"].islower() and "input" not in row
+    return has_marks and isinstance(row.get("type"), str) and not row["type"].isupper() and "input" not in row
 
 
 def matches(log: Any) -> bool:
@@ -54,7 +54,7 @@ def _turns(log: list[Json]) -> list[_Turn]:
             continue
         thread = (line.get("sessionId") or line.get("session_id"), line.get("parent_tool_use_id"))
         turn = known.get(line["parentUuid"] or "") if "parentUuid" in line else known.get(thread)
-        message = line.get("message") if line["type"] in ("user", "assistant") else None
+        message = line.get("message") if isinstance(line.get("message"), dict) else None
         if message and message.get("model") != "<synthetic>" and not line.get("isApiErrorMessage"):
             content = message["content"]
             blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content

@@ -16,6 +16,7 @@ from tooltune.trace import Json
 
 _MESSAGE_EVENT = re.compile(r"gen_ai\.(system|user|assistant|tool)\.message")
 _TRANSCRIPT = re.compile(r"(system|developer|user|human): ", re.IGNORECASE)
+_MESSAGE_AS_TEXT = re.compile(r"""["']role["']: ?["'](user|assistant)""")
 _NO_WORDS = ("", "None", "null", "undefined", "assistant: None")
 _BEDROCK_PARTS = {"text", "toolUse", "toolResult", "reasoningContent"}
 _FINISH_REASONS = ("gen_ai.response.finish_reasons", "llm.finish_reason", "ai.response.finishReason")
@@ -37,7 +38,7 @@ def requests_in(span: Span) -> Iterator[Json]:
     prompts = opened(attributes.get("llm.prompts"))
     text = prompts[0] if prompts and len(prompts) == 1 else opened(span.input or attributes.get("gen_ai.prompt"))
     if isinstance(text, str) and text.strip() not in _NO_WORDS:
-        if _TRANSCRIPT.match(text) or text.lstrip().startswith(("[{", '{"')):
+        if _TRANSCRIPT.match(text) or _MESSAGE_AS_TEXT.search(text) or text.lstrip().startswith(("[{", '{"')):
             raise BadRecord("no_content", "the span holds its messages as one text, or cut short, so calls may be lost")
         yield {"messages": [{"role": "user", "content": text}]}
 
@@ -61,7 +62,7 @@ def responses_in(span: Span) -> Iterator[Any]:
         said = {"content": attributes.get("ai.response.text"), "reasoning": attributes.get("ai.response.reasoning")}
         yield {"role": "assistant", **said, "tool_calls": opened(attributes.get("ai.response.toolCalls"))}
     if isinstance(text := output or completion, str) and text.strip() not in _NO_WORDS:
-        if text.lstrip().startswith(("[{", '{"')) or re.match(r"\w+\(\w+=", text):
+        if text.lstrip().startswith(("[{", '{"')) or re.match(r"\w+\(\w+=", text) or _MESSAGE_AS_TEXT.search(text):
             raise BadRecord("no_content", "the span's output is cut short, or is an object's printed form")
         yield text
 
