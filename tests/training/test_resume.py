@@ -105,7 +105,7 @@ def test_relative_paths_are_found_from_any_directory(cli, model, lessons, tmp_pa
 @pytest.fixture
 def released(cli, tmp_path):
     """Puts the first release's stopped run in the working directory, and gives its record to alter."""
-    shutil.copytree(Path(__file__).parent / "fixtures/v1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v1", tmp_path, dirs_exist_ok=True)
     return tiny.metrics("stopped")
 
 
