@@ -19,9 +19,19 @@ def shown(items: Iterable[T], doing: str, unit: str, total: int | None = None) -
     if sys.stderr.isatty():
         yield from tqdm(items, desc=doing, total=total, unit=f" {unit}", leave=False, delay=2)
         return
-    due = time.monotonic() + _SECONDS_BETWEEN_LINES
+    started = time.monotonic()
+    due = started + _SECONDS_BETWEEN_LINES
     for count, item in enumerate(items, 1):
-        if time.monotonic() >= due:
-            log.info("%s: %s %s.", doing, f"{count:,} of {total:,}" if total else f"{count:,}", unit)
-            due = time.monotonic() + _SECONDS_BETWEEN_LINES
+        if (now := time.monotonic()) >= due:
+            done = f"{count:,} of {total:,} {unit}" if total else f"{count:,} {unit}"
+            log.info("%s: %s.%s", doing, done, time_left(now - started, count, (total or count) - count))
+            due = now + _SECONDS_BETWEEN_LINES
         yield item
+
+
+def time_left(seconds: float, done: int, to_do: int) -> str:
+    """A sentence to add to a line of progress, at the pace so far. It is empty if under a minute is left."""
+    hours, minutes = divmod(int(seconds / done * to_do / 60), 60)
+    if hours:
+        return f" About {hours} h {minutes} min left."
+    return f" About {minutes} min left." if minutes else ""

@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+import time
 from pathlib import Path
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from tooltune.files import replace_folder
 from tooltune.generation import adapters
 from tooltune.generation.models import LoadedModel
 from tooltune.generation.pretrained import pinned
+from tooltune.progress import time_left
 from tooltune.records import BestEpoch, LossPoint, ScoringFailure
 from tooltune.trace import Json
 from tooltune.training.job import Job
@@ -43,6 +45,7 @@ class EvalCallback(TrainerCallback):
         # Before the first update, or on a resume from a checkpoint whose scoring was cut short.
         if update % len(self._trainer.updates) == 0 or update == state.max_steps:
             self._close_epoch(update)
+        self._began = (time.monotonic(), update)
         hidden = None if self._ranks.main else True  # With None, tqdm draws only in a terminal.
         self._bar = tqdm(total=state.max_steps, initial=update, desc="Training", leave=False, disable=hidden)
 
@@ -61,7 +64,9 @@ class EvalCallback(TrainerCallback):
         self._job.tracker.loss(point, self._trainer.throughput())
         self._bar.set_postfix(loss=f"{point.loss:.3f}")
         if self._bar.disable:
-            log.info("Step %d of %d: loss %.3f", state.global_step, state.max_steps, point.loss)
+            started, first = self._began
+            left = time_left(time.monotonic() - started, point.update - first, state.max_steps - point.update)
+            log.info("Step %d of %d: loss %.3f.%s", point.update, state.max_steps, point.loss, left)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._bar.update()
