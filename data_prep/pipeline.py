@@ -157,11 +157,13 @@ def tasks_at(paths: Any, tools: str | None) -> list[Trace]:
 
 
 def _read_and_warn(paths: Any, options: DataConfig) -> list[Trace]:
-    traces, report = _read_all(resolve(paths, whole=True), options, VaultRedactor)
+    sources = resolve(paths, whole=True)
+    names = ", ".join(source.name for source in sources)  # `paths` may be the records themselves, secrets and all.
+    traces, report = _read_all(sources, options, VaultRedactor)
     if report["steps_dropped"] or report["dropped"]:
-        log.warning("Left out of %s: records %s, steps %s.", paths, report["dropped"], report["steps_dropped"])
+        log.warning("Left out of %s: records %s, steps %s.", names, report["dropped"], report["steps_dropped"])
     if redacted := report["repaired"].get("api_key_redacted"):
-        log.info("Redacted secrets in %d records of %s.", redacted, paths)
+        log.info("Redacted secrets in %d records of %s.", redacted, names)
     return traces
 
 
