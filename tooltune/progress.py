@@ -24,7 +24,9 @@ def shown(items: Iterable[T], doing: str, unit: str, total: int | None = None) -
     for count, item in enumerate(items, 1):
         if (now := time.monotonic()) >= due:
             done = f"{count:,} of {total:,} {unit}" if total else f"{count:,} {unit}"
-            log.info("%s: %s.%s", doing, done, time_left(now - started, count, (total or count) - count))
+            # Items come in batches, so the first few say little about the pace.
+            left = time_left(now - started, count, total - count) if total and 10 * count >= total else ""
+            log.info("%s: %s.%s", doing, done, left)
             due = now + _SECONDS_BETWEEN_LINES
         yield item
 
