@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import operator
 import pickle
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,7 @@ class Spill:
         # An empty name makes a private file that is removed even if the process is killed.
         self._db = sqlite3.connect("")
         self._db.executescript(
-            "PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-65536;"
+            "PRAGMA page_size=16384; PRAGMA journal_mode=OFF; PRAGMA synchronous=OFF; PRAGMA cache_size=-8192;"
             "CREATE TABLE heads(id INTEGER PRIMARY KEY, key BLOB UNIQUE, head BLOB);"
             "CREATE TABLE rows(head INTEGER, row BLOB); CREATE INDEX by_head ON rows(head);"
         )
@@ -122,6 +123,8 @@ def _hashed(record: Record, exchange: Exchange) -> _Request:
 
 def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record, Exchange]]:
     """A client may send a step back otherwise than the model wrote it. The reply's own version is the true one."""
+    if len(logged) == 1:
+        return list(logged)
     replies: dict[Any, dict[str, Turn]] = {}
     for _, exchange in logged:
         for place in exchange.own:
@@ -138,7 +141,9 @@ def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record,
                 if true is not turns[place]:
                     record.repairs.add("history_differs_from_reply")
                     turns[place] = true
-        mended.append((record, replace(exchange, trace=replace(exchange.trace, turns=tuple(turns)))))
+        if any(map(operator.is_not, turns, exchange.trace.turns)):
+            exchange = replace(exchange, trace=replace(exchange.trace, turns=tuple(turns)))
+        mended.append((record, exchange))
     return mended
 
 

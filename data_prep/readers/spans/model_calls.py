@@ -80,8 +80,7 @@ def _merge(span: Span, twin: Span) -> None:
 
 def _read(record: Record, span: Span) -> _ModelCall:
     def body(request: Json) -> Body:
-        responses = attempt(lambda: next(conventions.responses_in(span), None))
-        found = read_body(with_settings(request, responses, conventions.settings_of(span)), record.repairs)
+        found = read_body(with_settings(request, opened(span.output), conventions.settings_of(span)), record.repairs)
         refuse_unread(request, Trace("", (), ()), ("input", "prompt"))
         return found
 

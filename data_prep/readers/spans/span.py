@@ -1,7 +1,6 @@
 """The one shape that every tracing tool's spans are turned into, and ways to look into its attributes."""
 
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -59,12 +58,10 @@ def kind_of(name: Any) -> Kind:
 def opened(value: Any) -> Any:
     """The JSON in a string, also if it is encoded twice. Any other text stays as it is."""
     while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
-        inner = value
-        with suppress(ValueError):
-            inner = DECODER.decode(value)
-        if inner is value:
+        try:
+            value = DECODER.decode(value)
+        except ValueError:
             break
-        value = inner
     return value
 
 
