@@ -33,7 +33,7 @@ _BANKING = Workload("own-tools/banking/train.jsonl", traces=16, per_update=16, t
 WORKLOADS = {
     "cpu": {
         "banking": _BANKING,
-        "helpdesk": Workload("helpdesk/train.jsonl", traces=16, per_update=16),
+        "helpdesk": Workload("helpdesk/train.jsonl", traces=16, per_update=16, also_unshared=True),
         "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13),  # The examples have no more.
         "xlam": Workload("xlam/xlam.jsonl", traces=16, per_update=16),
         "lfm2": replace(_BANKING, model="lfm2"),
@@ -41,7 +41,7 @@ WORKLOADS = {
     },
     "cuda": {
         "toolbench": Workload("toolbench/rows.json", traces=13, per_update=13, epochs=4, model=_LARGE, given_as=_BOTH),
-        "fixed_tools": Workload("fixed tools", traces=192, per_update=64, model=_LARGE),
+        "fixed_tools": Workload("fixed tools", traces=192, per_update=64, model=_LARGE, also_unshared=True),
         "xlam": Workload("xlam/xlam.jsonl", traces=512, per_update=64, model=_LARGE),
     },
 }
@@ -131,7 +131,8 @@ def compare(
         for given_as in workload.given_as
         for setting in stock_trl.settings_for(rows[given_as], device)
     ]
-    runs: dict[Arm, list[Json]] = {arm: [] for arm in [*stock, Arm(SHARING_OFF), Arm(OURS)]}
+    unshared = [Arm(SHARING_OFF)] if workload.also_unshared else []
+    runs: dict[Arm, list[Json]] = {arm: [] for arm in [*stock, *unshared, Arm(OURS)]}
     for _ in range(repeats):
         for arm, results in runs.items():
             work = (arm, workload, data, device, dtype)

@@ -86,6 +86,8 @@ class Workload:
     tools: str | None = None
     # How stock TRL gets a trace: as a row for each step, as one whole conversation, or both in turn.
     given_as: tuple[str, ...] = ("conversations",)
+    # Whether tooltune also runs with sharing off, to show how much of its gain is sharing.
+    also_unshared: bool = False
 
 
 @dataclass(frozen=True)
