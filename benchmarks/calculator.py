@@ -14,10 +14,10 @@ from tooltune import ChatTooltune, create_agent
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.synth.calculator import expression, solve
 from tooltune.evaluation.stats import wilson
-from tooltune.generation import models
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.batch import Row
-from tooltune.generation.decoding import decode
+from tooltune.inference import models
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.batch import Row
+from tooltune.inference.decoding import decode
 from tooltune.tools.calculator import add, multiply
 from tooltune.trace import Json
 

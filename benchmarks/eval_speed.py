@@ -14,11 +14,11 @@ from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.envs import bfcl
 from tooltune.formats.grammar import Constraint
-from tooltune.generation import adapters, models
-from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalPolicy
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference import adapters, models
+from tooltune.inference.local import LocalPolicy
+from tooltune.inference.model_setup import for_inference
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Request, Sampling
 
 T = TypeVar("T")
 BATCH_SIZE = 32

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.common import MODEL, report
 from benchmarks.workloads import load_model
-from tooltune.generation import cpu
+from tooltune.inference import cpu
 from tooltune.training.data.datum import Datum
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
 from tooltune.training.prefix_tree.forward import Forward

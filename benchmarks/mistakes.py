@@ -22,8 +22,8 @@ from tooltune.envs.items import OWN_TASKS
 from tooltune.envs.verdicts import Verdict, read_verdicts
 from tooltune.evaluation.retention import NAME as RETENTION
 from tooltune.evaluation.stats import ALL_ITEMS, compare
-from tooltune.generation import adapters
-from tooltune.generation.tokenizers import load_format
+from tooltune.inference import adapters
+from tooltune.inference.tokenizers import load_format
 from tooltune.runs import Run, is_run
 from tooltune.settings import merged
 from tooltune.trace import Json

@@ -37,8 +37,8 @@ def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
     from tooltune.config import DataConfig, ModelConfig, TargetConfig
     from tooltune.data_prep.sources import resolve
     from tooltune.envs.bfcl import download
-    from tooltune.generation.adapters import ModelSpec
-    from tooltune.generation.tokenizers import load_format
+    from tooltune.inference.adapters import ModelSpec
+    from tooltune.inference.tokenizers import load_format
     from tooltune.training import preview
     from tooltune.training.data.encode import Encoding, encode_sources
 

@@ -12,11 +12,11 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs.rollout import Prompting, rollout
 from tooltune.envs.task_sets import own_tasks
-from tooltune.generation import adapters, models
-from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalPolicy
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference import adapters, models
+from tooltune.inference.local import LocalPolicy
+from tooltune.inference.model_setup import for_inference
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Request, Sampling
 from tooltune.trace import Reply
 
 _SAMPLING = Sampling(max_new_tokens=128)

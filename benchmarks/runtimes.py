@@ -14,8 +14,8 @@ from tooltune.data_prep.pipeline import traces_at
 from tooltune.exporting.comparison import references
 from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.exporting.samples import Samples
-from tooltune.generation import adapters, models
-from tooltune.generation.local import LocalSource
+from tooltune.inference import adapters, models
+from tooltune.inference.local import LocalSource
 
 CONTEXT = 8192
 

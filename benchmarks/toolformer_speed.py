@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 
 from benchmarks.common import report
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
-from tooltune.generation import models
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.inference import for_inference
+from tooltune.inference import models
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.model_setup import for_inference
 from tooltune.toolformer.annotate import Annotator
 from tooltune.toolformer.texts import SAMPLE, read_texts
 from tooltune.toolformer.tools import load_tools

@@ -8,7 +8,7 @@ from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
 from tooltune.cli.main import main
-from tooltune.generation import cuda
+from tooltune.inference import cuda
 from tooltune.training.prefix_tree import forward
 from tooltune.training.trainer import TreeTrainer
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from random import Random
 
 from tests.standins import chat_endpoint, completion
-from tooltune.teaching.generate.prompts import PROMPTS
+from tooltune.datagen.synthesis.prompts import PROMPTS
 
 TOOLS_FILE = '''
 from pathlib import Path

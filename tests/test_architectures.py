@@ -12,8 +12,8 @@ from transformers import AutoConfig
 from transformers.integrations import hub_kernels
 
 from tests import tiny
-from tooltune.generation import cuda, models
-from tooltune.generation.pretrained import model_class
+from tooltune.inference import cuda, models
+from tooltune.inference.pretrained import model_class
 from tooltune.training import job
 
 SHORT = ["trainer.max_steps=3", "trainer.learning_rate=5e-3", "trainer.per_device_train_batch_size=5"]

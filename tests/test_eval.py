@@ -17,13 +17,13 @@ from tooltune.evaluation import naming
 from tooltune.files import digest
 from tooltune.formats.base import EDITION
 from tooltune.formats.frames import format_for
-from tooltune.generation import adapters, models
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.batch import Row
-from tooltune.generation.decoding import decode
-from tooltune.generation.local import LocalPolicy
-from tooltune.generation.request import Request, Sampling
-from tooltune.generation.shots import Shots
+from tooltune.inference import adapters, models
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.batch import Row
+from tooltune.inference.decoding import decode
+from tooltune.inference.local import LocalPolicy
+from tooltune.inference.request import Request, Sampling
+from tooltune.inference.shots import Shots
 
 
 @pytest.mark.parametrize(

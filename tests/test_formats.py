@@ -17,7 +17,7 @@ from tooltune.formats import Frame, make_format
 from tooltune.formats.frames import format_for
 from tooltune.formats.grammar import MAX_FREE_KEYS, Constraint
 from tooltune.formats.rows import row_writer
-from tooltune.generation.guided import Guide
+from tooltune.inference.guided import Guide
 from tooltune.schema import normalise_parameters, violation
 from tooltune.trace import Call, Tool, Turn, to_messages
 from tooltune.training.data.datum import join_steps

@@ -13,10 +13,10 @@ from tests.teacher import TOOLS_FILE, Teacher
 from tests.tiny import calls, user
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.tool_lists import executor_for, load_tools
+from tooltune.datagen.synthesis.plan import Kind
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
 from tooltune.envs.toolbox import ToolAccess
-from tooltune.teaching.generate.plan import Kind
 from tooltune.trace import Reply, Turn
 
 READ_ONLY = {"find_gardener", "list_plots", "forecast"}

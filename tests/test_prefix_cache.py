@@ -9,10 +9,10 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.gradients import forking_model
-from tooltune.generation.batch import Batch, Row
-from tooltune.generation.decoding import decode
-from tooltune.generation.inference import for_inference
-from tooltune.generation.prefix_cache import PrefixCache, can_keep_prefixes
+from tooltune.inference.batch import Batch, Row
+from tooltune.inference.decoding import decode
+from tooltune.inference.model_setup import for_inference
+from tooltune.inference.prefix_cache import PrefixCache, can_keep_prefixes
 
 
 def play(model, prefixes):

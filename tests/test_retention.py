@@ -15,7 +15,7 @@ from tooltune.data_prep.synth import rehearsal
 from tooltune.envs import bfcl
 from tooltune.evaluation import retention
 from tooltune.evaluation.conventions import answered_by_a_call
-from tooltune.generation.local import LocalPolicy
+from tooltune.inference.local import LocalPolicy
 from tooltune.similarity import words
 from tooltune.trace import Call, Reply
 

@@ -13,7 +13,7 @@ from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Ending, Prompting, replay, rollout
 from tooltune.envs.verdicts import Verdict
 from tooltune.errors import Stopped
-from tooltune.generation.request import Sampling
+from tooltune.inference.request import Sampling
 from tooltune.ranks import Ranks
 from tooltune.trace import Call, Reply, Turn
 

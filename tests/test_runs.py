@@ -14,7 +14,7 @@ from tests import forked, tiny
 from tooltune import files, runs
 from tooltune.errors import is_disk_full
 from tooltune.evaluation.engine import Evaluator
-from tooltune.generation import models
+from tooltune.inference import models
 from tooltune.records import LossPoint, RunRecord, Status
 from tooltune.runs import Run
 from tooltune.training.trainer import TreeTrainer

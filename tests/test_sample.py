@@ -8,12 +8,12 @@ import pytest
 from tests import shop, tiny
 from tests.shop import BUY, Scripted, call, say
 from tooltune.data_prep.tool_lists import executor_for
+from tooltune.datagen.lessons import Lessons
 from tooltune.envs import bfcl
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
 from tooltune.envs.toolbox import ToolAccess
-from tooltune.generation.local import LocalPolicy
-from tooltune.teaching.lessons import Lessons
+from tooltune.inference.local import LocalPolicy
 from tooltune.trace import Reply, Turn
 
 ORDER = call("order", item="tea")

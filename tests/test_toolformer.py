@@ -9,8 +9,8 @@ import torch
 from benchmarks.toolformer_speed import direct_gain, direct_loss
 from tests import forked, tiny
 from tooltune.config import ModelConfig, TargetConfig, ToolformerConfig
-from tooltune.generation import models
-from tooltune.generation.adapters import ModelSpec
+from tooltune.inference import models
+from tooltune.inference.adapters import ModelSpec
 from tooltune.toolformer import annotate, sampling, tools
 from tooltune.toolformer.decoding import Caller, CallRules
 from tooltune.toolformer.filtering import Filter

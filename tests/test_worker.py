@@ -10,11 +10,11 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import RunError, UsageError
 from tooltune.formats.frames import format_for
 from tooltune.formats.grammar import Constraint
-from tooltune.generation import adapters, models, worker
-from tooltune.generation.batch import Row
-from tooltune.generation.decoding import RunningRows, decode
-from tooltune.generation.request import Request, Sampling
-from tooltune.generation.worker import Done, Ticket, Worker
+from tooltune.inference import adapters, models, worker
+from tooltune.inference.batch import Row
+from tooltune.inference.decoding import RunningRows, decode
+from tooltune.inference.request import Request, Sampling
+from tooltune.inference.worker import Done, Ticket, Worker
 
 HELLO = (tiny.user("Hello"),)
 MODELS = {"llama": {}, "mistral": {"sliding_window": 6}, "lfm2": tiny.FAMILIES["lfm2"]}

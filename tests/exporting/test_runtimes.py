@@ -20,8 +20,8 @@ from tooltune.exporting import export, gguf, runtimes
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.runtime_checks import RUNTIMES, chat_request
 from tooltune.formats.frames import format_for
-from tooltune.generation import adapters
-from tooltune.generation.tokenizers import load_format
+from tooltune.inference import adapters
+from tooltune.inference.tokenizers import load_format
 from tooltune.schema import make_tool
 from tooltune.trace import Tool, Turn
 

@@ -14,9 +14,9 @@ from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
 from tooltune.formats.frames import format_for
-from tooltune.generation.local import LocalPolicy
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference.local import LocalPolicy
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Request, Sampling
 from tooltune.trace import Turn, to_messages
 
 # Like SmolLM3's, it asks for Hermes calls and writes only each message's text.

@@ -18,7 +18,7 @@ from pydantic import BaseModel, TypeAdapter
 from tests import tiny
 from tests.tiny import AWKWARD, CALCULATOR, NOTE, WEATHER
 from tooltune import create_agent
-from tooltune.generation.worker import Done
+from tooltune.inference.worker import Done
 from tooltune.serving.app import Settings, create_app
 from tooltune.tools.calculator import add, multiply
 from tooltune.trace import Reply

@@ -8,7 +8,7 @@ from tests import shop, tiny
 from tests.shop import say
 from tests.teacher import Teacher
 from tests.test_sample import RIGHT, lessons_of
-from tooltune.generation.local import LocalPolicy
+from tooltune.inference.local import LocalPolicy
 
 GARDEN = Path(__file__).parents[1] / "fixtures/v1-edition2/garden.py"
 

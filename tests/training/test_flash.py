@@ -21,7 +21,7 @@ from tests.gradients import (
     row_by_row,
     with_lora,
 )
-from tooltune.generation.decoding import Row, decode
+from tooltune.inference.decoding import Row, decode
 from tooltune.training.prefix_tree.attention import flash, sdpa
 from tooltune.training.prefix_tree.forward import Forward
 from tooltune.training.prefix_tree.micro_batches import TreePacker

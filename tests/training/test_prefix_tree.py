@@ -24,8 +24,8 @@ from tests.gradients import (
 from tooltune.config import SharingConfig, TargetConfig
 from tooltune.data_prep.synth import sets
 from tooltune.formats.frames import format_for
-from tooltune.generation import cpu
-from tooltune.generation.inference import for_inference
+from tooltune.inference import cpu
+from tooltune.inference.model_setup import for_inference
 from tooltune.training.data.datum import join_steps
 from tooltune.training.data.tokenize import tokenise
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers

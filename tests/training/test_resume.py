@@ -133,7 +133,7 @@ def test_other_tokens_from_the_same_files_are_refused_but_for_a_released_run(cli
 SIGNALLED_WHILE_SCORING = """
 import os, signal, sys
 from tooltune.cli.main import main
-from tooltune.generation.batch import Batch
+from tooltune.inference.batch import Batch
 from tooltune.training.trainer import TreeTrainer
 step, train = Batch.step, TreeTrainer.training_step
 def signalled(self):

@@ -15,9 +15,9 @@ from pydantic import PrivateAttr
 from tooltune.agent.messages import ToolSpec, to_tools, to_turns
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.formats.grammar import Constraint
-from tooltune.generation import adapters, models
-from tooltune.generation.request import Request, Sampling
-from tooltune.generation.worker import Done, Worker
+from tooltune.inference import adapters, models
+from tooltune.inference.request import Request, Sampling
+from tooltune.inference.worker import Done, Worker
 from tooltune.trace import NO_TOOL_FITS, Json, Reply
 
 

@@ -18,8 +18,8 @@ from tooltune.agent.executed import executed_tools
 from tooltune.agent.messages import from_turns
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.errors import UsageError
-from tooltune.generation.request import Request
-from tooltune.generation.shots import Shots, with_every_result
+from tooltune.inference.request import Request
+from tooltune.inference.shots import Shots, with_every_result
 from tooltune.tools.executor import describe_tool_error, no_such_tool
 from tooltune.tools.functions import ToolLike, as_tool
 from tooltune.trace import Turn

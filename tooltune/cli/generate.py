@@ -2,8 +2,8 @@
 
 import argparse
 
+from tooltune.datagen.synthesis import command, sources
 from tooltune.errors import Stopped
-from tooltune.teaching.generate import command, sources
 
 
 def generate(arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, require_extra
-from tooltune.generation import adapters
+from tooltune.inference import adapters
 from tooltune.trace import NO_TOOL_FITS
 
 log = logging.getLogger(__name__)
@@ -25,8 +25,8 @@ def serve(arguments: argparse.Namespace) -> None:
             log.warning("Anyone who can reach %s can use this model. Set TOOLTUNE_API_KEY.", host)
         import uvicorn
 
-        from tooltune.generation.models import load
-        from tooltune.generation.worker import Worker
+        from tooltune.inference.models import load
+        from tooltune.inference.worker import Worker
         from tooltune.serving.app import Settings, create_app
 
         folder = Path(arguments.run)

@@ -3,9 +3,9 @@
 import argparse
 
 from tooltune.config import ModelConfig
+from tooltune.datagen import sample as sampling
 from tooltune.errors import UsageError
-from tooltune.generation.request import Sampling
-from tooltune.teaching import sample as sampling
+from tooltune.inference.request import Sampling
 
 
 def sample(arguments: argparse.Namespace) -> None:

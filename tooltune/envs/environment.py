@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from tooltune.envs.items import Benchmark, Item, Judge
 from tooltune.envs.verdicts import Verdict
-from tooltune.generation.request import Request
+from tooltune.inference.request import Request
 from tooltune.trace import Reply, Tool, Turn
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from tooltune.envs.environment import Task
 from tooltune.envs.journal import Journal
 from tooltune.envs.rollout import AttemptKey, Episode, Prompting, rollout
 from tooltune.errors import Stopped
-from tooltune.generation.request import Policy, PolicySource
+from tooltune.inference.request import Policy, PolicySource
 from tooltune.ranks import Ranks
 
 

@@ -9,8 +9,8 @@ from tooltune.envs.environment import MODEL, Ask, Asking, Task
 from tooltune.envs.verdicts import TOOLS_DOWN, Verdict
 from tooltune.files import digest
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Policy, Request, Sampling
-from tooltune.generation.shots import Shots
+from tooltune.inference.request import Policy, Request, Sampling
+from tooltune.inference.shots import Shots
 from tooltune.trace import Reply, Trace
 
 # A task's id, and the number of the attempt at it, from 0.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tooltune.envs import predictions
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
-from tooltune.generation.request import Policy, PolicySource, Request
+from tooltune.inference.request import Policy, PolicySource, Request
 from tooltune.stored_keys import turns_text
 from tooltune.trace import Reply
 

@@ -4,7 +4,7 @@ from collections import deque
 
 from tooltune.envs.environment import USER, Ask, Asking
 from tooltune.envs.reference import UserTurn, user_turns
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference.request import Request, Sampling
 from tooltune.trace import Reply, Trace, Turn
 
 # How many questions the simulated user answers in one of the reference's turns.

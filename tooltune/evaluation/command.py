@@ -12,9 +12,9 @@ from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
 from tooltune.evaluation.suite import Suite
 from tooltune.formats.base import EDITION
-from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec, edition_in
-from tooltune.generation.request import Policy, PolicySource
+from tooltune.inference import adapters
+from tooltune.inference.adapters import ModelSpec, edition_in
+from tooltune.inference.request import Policy, PolicySource
 from tooltune.records import EvalRecord, RunRecord, ScoredModel
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
@@ -98,14 +98,14 @@ def _refuse_settings(config: Config, source: str | None) -> None:
 def _policy_source(spec: ModelSpec, config: EvalConfig) -> tuple[PolicySource, bool]:
     """The source, and whether it decodes on a CPU. Each kind imports only the library that it needs."""
     if config.endpoint.url:
-        from tooltune.generation.endpoint import EndpointPolicy
+        from tooltune.inference.endpoint import EndpointPolicy
 
         name = config.endpoint.model or spec.model.name
         return EndpointPolicy(config.endpoint, spec.target, name, spec.edition), False
 
-    from tooltune.generation.local import LocalSource
-    from tooltune.generation.models import pick_device
-    from tooltune.generation.tokenizers import load_format
+    from tooltune.inference.local import LocalSource
+    from tooltune.inference.models import pick_device
+    from tooltune.inference.tokenizers import load_format
 
     if not spec.card:
         load_format(spec)  # A wrong name is reported before any folder is made.

@@ -24,8 +24,8 @@ from tooltune.evaluation.stats import tally
 from tooltune.evaluation.verdicts import write_verdicts
 from tooltune.formats.base import Format
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import PolicySource, Sampling
-from tooltune.generation.shots import Shots
+from tooltune.inference.request import PolicySource, Sampling
+from tooltune.inference.shots import Shots
 from tooltune.ranks import Ranks
 from tooltune.records import Counts, EvalRecord
 from tooltune.runs import Claim, Run, read_settings

@@ -15,8 +15,8 @@ from tooltune.envs.scorers.known_cases import KNOWN_CASES
 from tooltune.envs.verdicts import Verdict
 from tooltune.errors import RunError, UsageError
 from tooltune.formats.base import EDITION
-from tooltune.generation import adapters
-from tooltune.generation.request import PolicySource
+from tooltune.inference import adapters
+from tooltune.inference.request import PolicySource
 from tooltune.trace import Reply
 
 log = logging.getLogger(__name__)
@@ -93,14 +93,14 @@ class Judge:
         """Each kind imports only the library that it needs."""
         config = self._config
         if config.judge_url:
-            from tooltune.generation.endpoint import EndpointPolicy
+            from tooltune.inference.endpoint import EndpointPolicy
 
             address = EndpointConfig(config.judge_url, self._model, config.judge_key_env, True, timeout=_TIMEOUT)
             policy = EndpointPolicy(address, TargetConfig("native"), self._model, EDITION)
             policy.url_setting, policy.model_setting = "eval.judge_url", "eval.judge"
             return policy
 
-        from tooltune.generation.local import LocalSource
+        from tooltune.inference.local import LocalSource
 
         model, target = ModelConfig(self._model), TargetConfig("auto")
         is_folder = Path(self._model).is_dir()

@@ -11,7 +11,7 @@ from tooltune.config import EndpointConfig, EvalConfig
 from tooltune.envs.items import Benchmark, Item
 from tooltune.envs.task_sets import TaskSet
 from tooltune.files import digest, dumps, file_digest
-from tooltune.generation.adapters import ModelSpec
+from tooltune.inference.adapters import ModelSpec
 from tooltune.records import ScoredModel
 from tooltune.stored_keys import tools_text, trace_text, turns_text
 from tooltune.trace import Trace

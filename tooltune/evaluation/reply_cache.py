@@ -6,7 +6,7 @@ from tooltune.config import EndpointConfig
 from tooltune.envs.items import Benchmark, Item
 from tooltune.evaluation.naming import identify, item_text
 from tooltune.files import cache_dir, digest, read_journal, write_jsonl
-from tooltune.generation.adapters import ModelSpec
+from tooltune.inference.adapters import ModelSpec
 from tooltune.trace import Json
 
 

@@ -17,9 +17,9 @@ from tooltune.evaluation.suite import VALIDATION
 from tooltune.exporting.options import Options
 from tooltune.exporting.samples import Samples
 from tooltune.files import write_json
-from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.request import Policy, Sampling
+from tooltune.inference import adapters
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.request import Policy, Sampling
 from tooltune.progress import shown
 from tooltune.reporting import html
 from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL, AcceptanceReport

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tooltune.files import dumps
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Policy, Request
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Policy, Request
 from tooltune.progress import shown
 from tooltune.trace import Call, Reply, to_messages
 

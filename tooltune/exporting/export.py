@@ -21,11 +21,11 @@ from tooltune.exporting.samples import Samples
 from tooltune.files import atomic_folder, read_json, write_json, write_text
 from tooltune.formats.amendments import with_fixed_date
 from tooltune.formats.grammar import Constraint
-from tooltune.generation import adapters, models
-from tooltune.generation.adapters import CARD, ModelSpec
-from tooltune.generation.local import LocalSource
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.pretrained import model_class
+from tooltune.inference import adapters, models
+from tooltune.inference.adapters import CARD, ModelSpec
+from tooltune.inference.local import LocalSource
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.pretrained import model_class
 from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL
 from tooltune.runs import is_run, refuse_used
 from tooltune.trace import Json

@@ -19,11 +19,11 @@ from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.exporting.samples import MOST_PINNED, Samples
 from tooltune.files import read_json, write_json, write_text
 from tooltune.formats import Format
-from tooltune.generation import models
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.pretrained import load_config
-from tooltune.generation.request import Policy
+from tooltune.inference import models
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.pretrained import load_config
+from tooltune.inference.request import Policy
 from tooltune.trace import Tool, Trace, Turn
 
 # Ollama's default of 4,096 tokens would drop the start of a long conversation without a word.

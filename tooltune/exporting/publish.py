@@ -13,7 +13,7 @@ from tooltune.exporting import gguf
 from tooltune.exporting.export import PLACEHOLDER, export
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.options import Options
-from tooltune.generation.adapters import CARD
+from tooltune.inference.adapters import CARD
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.base import DECODER
 from tooltune.formats.families import FUNCTION_GEMMA
 from tooltune.formats.native import call_id, spoken
-from tooltune.generation.request import Policy, Request
+from tooltune.inference.request import Policy, Request
 from tooltune.progress import shown
 from tooltune.trace import Call, Json, Reply, Tool, Turn, to_messages
 

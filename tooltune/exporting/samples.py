@@ -11,7 +11,7 @@ from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth import sets
 from tooltune.formats import Format
 from tooltune.formats.ollama_view import as_ollama_gives
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference.request import Request, Sampling
 from tooltune.trace import Tool, Trace, Turn
 
 STEPS = 16

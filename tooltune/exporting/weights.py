@@ -9,10 +9,10 @@ from transformers.utils import cached_file
 
 from tooltune.config import ModelConfig
 from tooltune.files import read_json, write_json
-from tooltune.generation import models
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.pretrained import load_config
+from tooltune.inference import models
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.pretrained import load_config
 from tooltune.trace import Json
 
 _ADAPTER = "adapter_model.safetensors"

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from tooltune.errors import UsageError
-from tooltune.generation.worker import Done, Event, Ticket, Worker
+from tooltune.inference.worker import Done, Event, Ticket, Worker
 from tooltune.serving.chat_completions import ChatBody
 from tooltune.serving.protocol import ApiError, Body, Writer
 from tooltune.serving.responses import ResponsesBody

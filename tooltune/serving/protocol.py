@@ -10,8 +10,8 @@ from pydantic import BaseModel, Field, ValidationError
 from tooltune.files import dumps
 from tooltune.formats.base import DECODER
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Request, Sampling
-from tooltune.generation.worker import Done
+from tooltune.inference.request import Request, Sampling
+from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, check_value, request_tools
 from tooltune.trace import Call, Json, Tool, Turn
 

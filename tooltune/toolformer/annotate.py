@@ -11,9 +11,9 @@ from tooltune import progress
 from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
 from tooltune.files import append_journal, digest, read_journal, write_jsonl
-from tooltune.generation import models
-from tooltune.generation.cuda import without_cudnn_attention
-from tooltune.generation.inference import for_inference
+from tooltune.inference import models
+from tooltune.inference.cuda import without_cudnn_attention
+from tooltune.inference.model_setup import for_inference
 from tooltune.ranks import Ranks
 from tooltune.toolformer.filtering import Filter
 from tooltune.toolformer.sampling import Proposer

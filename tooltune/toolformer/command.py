@@ -14,10 +14,10 @@ from tooltune.envs.items import Benchmark
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.files import write_json
-from tooltune.generation import models
-from tooltune.generation.kv_cache import only_full_attention
-from tooltune.generation.local import LocalSource
-from tooltune.generation.pretrained import load_config
+from tooltune.inference import models
+from tooltune.inference.kv_cache import only_full_attention
+from tooltune.inference.local import LocalSource
+from tooltune.inference.pretrained import load_config
 from tooltune.messages.faults import Dropped
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import tables

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from tooltune.generation.batch import Row
-from tooltune.generation.decoding import decode
-from tooltune.generation.inference import for_inference
-from tooltune.generation.local import LocalSource
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Policy, Request
+from tooltune.inference.batch import Row
+from tooltune.inference.decoding import decode
+from tooltune.inference.local import LocalSource
+from tooltune.inference.model_setup import for_inference
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Policy, Request
 from tooltune.toolformer.tools import MAX_RESULT, TextTool
 from tooltune.toolformer.wire import Wire
 from tooltune.trace import Call, Reply

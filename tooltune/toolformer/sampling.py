@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from transformers import Cache, PreTrainedModel
 
-from tooltune.generation.kv_cache import GrowingLayer
-from tooltune.generation.local import sampler
+from tooltune.inference.kv_cache import GrowingLayer
+from tooltune.inference.local import sampler
 from tooltune.toolformer.tools import TextTool
 from tooltune.toolformer.wire import Wire
 

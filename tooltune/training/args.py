@@ -13,8 +13,8 @@ from trl import DPOConfig, SFTConfig
 
 from tooltune.config import Config, ModelConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
-from tooltune.generation.cuda import shards_weights
-from tooltune.generation.models import pick_device, pick_dtype
+from tooltune.inference.cuda import shards_weights
+from tooltune.inference.models import pick_device, pick_dtype
 from tooltune.training.losses import Loss, weighted_sum
 from tooltune.training.losses.dpo import PAIR_LOSSES, dpo
 from tooltune.training.losses.kl import kl_divergence

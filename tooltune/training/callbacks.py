@@ -11,9 +11,9 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from tooltune.errors import Stopped, first_line, is_disk_full
 from tooltune.files import replace_folder
-from tooltune.generation import adapters
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.pretrained import pinned
+from tooltune.inference import adapters
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.pretrained import pinned
 from tooltune.progress import time_left
 from tooltune.records import BestEpoch, LossPoint, ScoringFailure
 from tooltune.trace import Json

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tooltune.generation.models import LoadedModel
+from tooltune.inference.models import LoadedModel
 from tooltune.trace import Json
 from tooltune.training.callbacks import EvalCallback
 from tooltune.training.data.datum import Example, datums_of

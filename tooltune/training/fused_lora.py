@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import Linear as Lora
 
-from tooltune.generation.cpu import linear, replaced
+from tooltune.inference.cpu import linear, replaced
 
 
 class _LoraProduct(torch.autograd.Function):

@@ -48,8 +48,8 @@ def inspect(sources: Sequence[Source], job: Inspection, queries: Sequence[str]) 
 
 def _tokenised(traces: list[Trace], job: Inspection) -> tuple[Json, list[tuple[str, Text]]]:
     # These take seconds to import, and a mistake in the data should be reported first.
-    from tooltune.generation.adapters import ModelSpec
-    from tooltune.generation.tokenizers import load_format
+    from tooltune.inference.adapters import ModelSpec
+    from tooltune.inference.tokenizers import load_format
     from tooltune.training.data import preview
     from tooltune.training.data.datum import join_steps
     from tooltune.training.data.tokenize import tokenise

@@ -14,10 +14,10 @@ from trl import SFTConfig
 from tooltune.config import Config, KlConfig, ModelConfig, SharingConfig, TargetConfig
 from tooltune.errors import RunError, Stopped, UsageError, is_disk_full
 from tooltune.formats.base import Format
-from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.pretrained import pinned
-from tooltune.generation.tokenizers import load_format
+from tooltune.inference import adapters
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.pretrained import pinned
+from tooltune.inference.tokenizers import load_format
 from tooltune.ranks import Ranks
 from tooltune.records import StartingModel
 from tooltune.reporting import html

@@ -14,9 +14,9 @@ from tooltune.config import ModelConfig
 from tooltune.errors import UsageError, first_line
 from tooltune.files import read_json
 from tooltune.formats.base import Format
-from tooltune.generation import models
-from tooltune.generation.cuda import shards_weights
-from tooltune.generation.pretrained import load_config, model_class, pinned
+from tooltune.inference import models
+from tooltune.inference.cuda import shards_weights
+from tooltune.inference.pretrained import load_config, model_class, pinned
 from tooltune.training.args import lora_config
 from tooltune.training.job import Setup
 from tooltune.training.prefix_tree import memory

@@ -7,8 +7,8 @@ from tooltune.data_prep.converting import RowWriter
 from tooltune.errors import first_line
 from tooltune.formats.own import OwnFormat
 from tooltune.formats.rows import row_writer
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.tokenizers import load_format
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.tokenizers import load_format
 from tooltune.messages import BadRecord
 from tooltune.trace import Json, Trace
 

@@ -17,7 +17,7 @@ from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.files import write_jsonl
-from tooltune.generation.request import PolicySource, Sampling
+from tooltune.inference.request import PolicySource, Sampling
 from tooltune.trace import Trace
 from tooltune.training.job import Job
 

@@ -15,9 +15,9 @@ from tooltune.evaluation import retention
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.reply_cache import ReplyCache
 from tooltune.formats.frames import has_own_form
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.pretrained import pinned
-from tooltune.generation.request import PolicySource, Sampling
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.pretrained import pinned
+from tooltune.inference.request import PolicySource, Sampling
 from tooltune.records import EvalRecord, Retention
 from tooltune.reporting import tables
 from tooltune.trace import Trace

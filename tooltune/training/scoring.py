@@ -8,12 +8,12 @@ from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import Stopped, UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.suite import Suite
-from tooltune.generation.adapters import ModelSpec
-from tooltune.generation.cuda import shards_weights
-from tooltune.generation.local import LocalSource
-from tooltune.generation.models import LoadedModel
-from tooltune.generation.request import Policy, PolicySource
-from tooltune.generation.sharded import ShardedSource
+from tooltune.inference.adapters import ModelSpec
+from tooltune.inference.cuda import shards_weights
+from tooltune.inference.local import LocalSource
+from tooltune.inference.models import LoadedModel
+from tooltune.inference.request import Policy, PolicySource
+from tooltune.inference.sharded import ShardedSource
 from tooltune.ranks import Ranks
 from tooltune.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables

@@ -7,8 +7,8 @@ from pathlib import Path
 from tooltune.config import Config
 from tooltune.errors import UsageError
 from tooltune.files import digest, file_digest, read_json
-from tooltune.generation import adapters
-from tooltune.generation.adapters import ModelSpec
+from tooltune.inference import adapters
+from tooltune.inference.adapters import ModelSpec
 from tooltune.runs import Run, is_run
 from tooltune.trace import Json
 

@@ -17,9 +17,9 @@ from tooltune.evaluation.seen import save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.formats.frames import has_own_form, suggest_native
-from tooltune.generation.cuda import shards_weights
-from tooltune.generation.models import context_length
-from tooltune.generation.pretrained import load_config
+from tooltune.inference.cuda import shards_weights
+from tooltune.inference.models import context_length
+from tooltune.inference.pretrained import load_config
 from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import data_tables, retention
 from tooltune.runs import Claim, Run

@@ -18,7 +18,7 @@ from trl.trainer.utils import disable_dropout_in_model
 from tooltune.config import KlConfig, SharingConfig
 from tooltune.errors import RunError
 from tooltune.files import replace_folder
-from tooltune.generation.cuda import hub_kernels
+from tooltune.inference.cuda import hub_kernels
 from tooltune.ranks import Ranks
 from tooltune.trace import Json
 from tooltune.training.args import TrainerArgs

@@ -10,7 +10,7 @@ from tooltune.envs.rollout import Episode
 from tooltune.envs.verdicts import BROKEN_RULE, UNTRUE_ANSWER, Mistake, Verdict, Violation
 from tooltune.files import dumps
 from tooltune.formats.grammar import Constraint
-from tooltune.generation.request import Request, Sampling
+from tooltune.inference.request import Request, Sampling
 from tooltune.schema import violation
 from tooltune.trace import Json, Reply, Turn
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from tooltune.generation.cuda import without_cudnn_attention
+from tooltune.inference.cuda import without_cudnn_attention
 from tooltune.training.data.datum import Datum, rows_of
 from tooltune.training.prefix_tree.attention.interface import TreeAttention, tree_attention_in
 from tooltune.training.prefix_tree.attention.layer import Layer

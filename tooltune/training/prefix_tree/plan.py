@@ -7,7 +7,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tooltune.config import SharingConfig
-from tooltune.generation.cuda import shards_weights
+from tooltune.inference.cuda import shards_weights
 from tooltune.ranks import Ranks
 from tooltune.training.data.datum import Datum
 from tooltune.training.prefix_tree import memory, self_check

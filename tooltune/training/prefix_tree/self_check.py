@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from tooltune.config import SharingConfig
 from tooltune.errors import first_line
-from tooltune.generation.cuda import without_cudnn_attention
+from tooltune.inference.cuda import without_cudnn_attention
 from tooltune.training.data.datum import Datum
 from tooltune.training.prefix_tree.attention import flash
 from tooltune.training.prefix_tree.attention.interface import KERNELS, UnknownArgument

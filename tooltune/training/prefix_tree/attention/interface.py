@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from transformers import PreTrainedModel
 
-from tooltune.generation.attention import attention_in
+from tooltune.inference.attention import attention_in
 from tooltune.training.prefix_tree.attention.cpu_flash import CpuFlashKernel
 from tooltune.training.prefix_tree.attention.flash import FlashKernel
 from tooltune.training.prefix_tree.attention.flex import FlexKernel

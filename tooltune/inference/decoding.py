@@ -1,0 +1,126 @@
+"""Decides which rows are decoded together: all known at the start, or arriving while others run."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+
+from transformers import PreTrainedModel
+
+from tooltune.inference.batch import Batch, Row, shared_tokens
+from tooltune.inference.prefix_cache import PrefixCache
+
+# Places in the cache at the start of a batch: its rows times its longest row, without the prefix that they share.
+_BATCH_TOKENS = 32768
+_STRAGGLER_STEPS = 24
+# Rows whose first so many tokens are the same are batched apart from others, if there are enough of them.
+_FAMILY_TOKENS = 256
+_LEAST_FAMILY = 4
+
+
+def decode(
+    model: PreTrainedModel,
+    rows: Sequence[Row],
+    stops: Sequence[int],
+    batch_size: int,
+    prefixes: PrefixCache | None = None,
+) -> Iterator[Row]:
+    """In batches of about one length. Yields a row each time that it grows. Its status is set the last time."""
+    while rows:
+        _run_shared_prefixes(model, rows, prefixes)
+        stragglers: list[Row] = []
+        for family in _families(rows) if prefixes else [rows]:
+            waiting = sorted(family, key=lambda row: row.length - _known(row, prefixes))
+            while waiting:
+                # There may have been no room for their prefixes before.
+                _run_shared_prefixes(model, waiting[:batch_size], prefixes)
+                size = min(batch_size, len(waiting))
+                shared = shared_tokens(model, waiting[:size], prefixes)
+                while size > 1 and not _fit(waiting[:size], shared):
+                    size -= 1
+                batch = Batch(model, waiting[:size], prefixes)
+                waiting = waiting[size:]
+                # A few rows that run on and on wait for others like them, rather than have a batch to themselves.
+                yield from _run(batch, stops, may_leave=size // 6 if waiting else 0)
+                for row in batch.live:
+                    batch.keep(row)
+                stragglers += batch.live
+                del batch  # Its cache goes before the next one is made.
+        rows = stragglers
+
+
+def _families(rows: Sequence[Row]) -> list[list[Row]]:
+    """Rows by the long prefix that they share, such as a tool list. All others make one more family."""
+    starts = [tuple(row.prompt[:_FAMILY_TOKENS]) for row in rows]
+    counts = Counter(start for start in starts if len(start) == _FAMILY_TOKENS)
+    families: dict[tuple[int, ...], list[Row]] = {}
+    for row, start in zip(rows, starts, strict=True):
+        families.setdefault(start if counts[start] >= _LEAST_FAMILY else (), []).append(row)
+    return list(families.values())
+
+
+def _known(row: Row, prefixes: PrefixCache | None) -> int:
+    return prefixes.known(row.text[:-1]) if prefixes else 0
+
+
+def _run_shared_prefixes(model: PreTrainedModel, rows: Sequence[Row], prefixes: PrefixCache | None) -> None:
+    if prefixes is None:
+        return
+    for prefix in prefixes.worth_running([row.text[:-1] for row in rows]):
+        row = Row(prefix, limit=0)
+        Batch(model, [row], prefixes).keep(row)
+
+
+def _fit(rows: Sequence[Row], shared: int = 0) -> bool:
+    return len(rows) * (max(row.length for row in rows) - shared) <= _BATCH_TOKENS
+
+
+def _run(batch: Batch, stops: Sequence[int], may_leave: int) -> Iterator[Row]:
+    steps_since_one_finished = 0
+    while True:
+        yield from batch.advance(stops)
+        live = len(batch.live)
+        steps_since_one_finished = steps_since_one_finished + 1 if live == len(batch.rows) else 0
+        if not live or (live <= may_leave and steps_since_one_finished >= _STRAGGLER_STEPS):
+            return
+        batch.step()
+
+
+class RunningRows:
+    """A row that is added starts at the next token, if there is room, and does not wait for others to finish.
+
+    It joins their batch. Where the model's cache does not allow that, its batch takes turns with theirs.
+    """
+
+    def __init__(self, model: PreTrainedModel, stops: Sequence[int], most_rows: int) -> None:
+        self._model = model
+        self._stops = stops
+        self._most_rows = most_rows
+        self._waiting: deque[Row] = deque()
+        self._batches: list[Batch] = []
+
+    def add(self, row: Row) -> None:
+        self._waiting.append(row)
+
+    def step(self) -> Iterator[Row]:
+        """Yields each running row with one more token. The caller may finish a row then, by setting its status."""
+        self._admit()
+        for batch in self._batches:
+            yield from batch.advance(self._stops)
+        self._batches = [batch for batch in self._batches if batch.live]
+        for batch in self._batches:
+            batch.step()
+
+    def _admit(self) -> None:
+        running = [row for batch in self._batches for row in batch.rows]
+        new: list[Row] = []
+        while self._waiting:
+            together = [*running, *new, self._waiting[0]]
+            if len(together) > 1 and (len(together) > self._most_rows or not _fit(together)):
+                break
+            new.append(self._waiting.popleft())
+        if not new:
+            return
+        batch = Batch(self._model, new)
+        if self._batches and batch.can_join:
+            self._batches[0].join(batch)
+        else:
+            self._batches.append(batch)

@@ -1,0 +1,238 @@
+"""Replies from any OpenAI-compatible endpoint. The `openai` client makes the requests and the retries."""
+
+import logging
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+
+import openai
+
+from tooltune.config import EndpointConfig, TargetConfig
+from tooltune.errors import UsageError, first_line
+from tooltune.files import dumps
+from tooltune.formats import ArrayFormat, make_format
+from tooltune.formats.base import DECODER, Frame, to_call
+from tooltune.inference.ollama_context import was_cut
+from tooltune.inference.request import Policy, Request
+from tooltune.inference.shots import with_every_result
+from tooltune.messages import to_api_messages
+from tooltune.trace import Json, Reply
+
+log = logging.getLogger(__name__)
+
+# Reasoning models refuse these options. Each is sent until the endpoint objects to it, since other servers need it.
+_REFUSABLE = {
+    "max_tokens": "max_completion_tokens is sent instead. Its reasoning counts against that limit",
+    "temperature": "it samples at its own, and scores may vary from run to run",
+    "top_p": "its own is used",
+    "seed": "a request that is repeated may get another reply",
+    "response_format": "only the prompt asks for JSON",
+}
+
+# A reply that ends so is not the model's choice to say nothing. The last two are vLLM's and DeepSeek's.
+_BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource")
+
+# How OpenAI, vLLM and llama.cpp word it.
+_PAST_THE_CONTEXT = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
+
+
+class EndpointPolicy:
+    """Sends the format's prompt as plain messages, or with `native_tools` sends `tools` and reads `tool_calls`."""
+
+    collective = False
+    # What a message tells the user to correct.
+    url_setting = "eval.endpoint.url"
+    model_setting = "eval.endpoint.model"
+
+    def __init__(self, config: EndpointConfig, target: TargetConfig, model: str, edition: int) -> None:
+        self._config = config
+        self._model = model
+        self._edition = edition
+        self._base_url = str(config.url).rstrip("/").removesuffix("/chat/completions")
+        self._key = os.environ.get(config.api_key_env, "").strip()
+        self._fmt = None if config.native_tools else _plain_format(target, edition)
+        self._has_answered = False
+        self._refused: frozenset[str] = frozenset()
+        self._refusal_lock = threading.Lock()
+
+    @contextmanager
+    def open(self) -> Iterator[Policy]:
+        """There is nothing to load, so the policy is its own source."""
+        yield self
+
+    def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
+        pool = ThreadPoolExecutor(self._config.concurrency)
+        try:
+            places = {pool.submit(self._ask, self._client, request): index for index, request in enumerate(requests)}
+            for done in as_completed(places):
+                yield places[done], done.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    @cached_property
+    def _client(self) -> openai.OpenAI:
+        """One serves every request, since a new one reads the certificates and connects again."""
+        return openai.OpenAI(
+            base_url=self._base_url,
+            api_key=self._key or "none",  # Given no key, the client would send OPENAI_API_KEY to any server.
+            timeout=self._config.timeout,
+            max_retries=self._config.retries,
+        )
+
+    def _ask(self, client: openai.OpenAI, request: Request) -> Reply:
+        names = _wire_names([tool.name for tool in request.listed_tools])
+        if self._fmt:
+            conversation = {"messages": self._fmt.messages(request.listed_tools, request.turns)}
+        else:
+            conversation = _native_conversation(request, names, self._edition)
+        try:
+            completion = self._complete(client, conversation, request)
+            if was_cut(completion, conversation, self._base_url, self._key):
+                return Reply("Ollama cut the prompt to fit its context.", None, status="failed", too_long=True)
+            choice = completion["choices"][0]
+            text = self._without_key(choice["message"].get("content") or "")
+            reply = self._fmt.parse(text) if self._fmt else _native_reply(text, choice["message"], names)
+            usage = completion.get("usage") or {}
+            reply = replace(
+                reply, prompt_tokens=usage.get("prompt_tokens", 0), new_tokens=usage.get("completion_tokens", 0)
+            )
+        except openai.APIError as error:
+            self._stop_if_misconfigured(error)
+            too_long = isinstance(error, openai.BadRequestError) and bool(_PAST_THE_CONTEXT.search(error.response.text))
+            return Reply(self._describe(error), None, status="failed", too_long=too_long)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:  # The body is no chat completion.
+            return Reply(self._describe(error), None, status="failed")
+        reason = choice.get("finish_reason")
+        if reason in _BROKEN_OFF or choice.get("error"):
+            said = f"The endpoint broke off its reply (finish_reason {reason})."
+            return Reply(said, None, status="failed", filtered=reason == "content_filter")
+        return replace(reply, status="cut_off") if reason == "length" else reply
+
+    def _complete(self, client: openai.OpenAI, conversation: Json, request: Request) -> Json:
+        """The completion as plain JSON. A request is sent again without each option that the model refuses."""
+        headers = {} if self._key else {"Authorization": openai.omit}
+        while True:
+            options = _options(request, self._refused)
+            self._before_request()
+            try:
+                response = client.chat.completions.with_raw_response.create(
+                    model=self._model, extra_headers=headers, **conversation, **options
+                )
+            except openai.APIStatusError as error:
+                self._has_answered = True
+                refused = _refused_option(error, options)
+                if refused is None:
+                    raise
+                self._leave_out(refused)
+            else:
+                self._has_answered = True
+                return response.http_response.json()
+
+    def _before_request(self) -> None:
+        """For a subclass that keeps to a rate."""
+
+    def _leave_out(self, option: str) -> None:
+        with self._refusal_lock:
+            if option not in self._refused:
+                log.warning("%s refuses %s, so %s.", self._model, option, _REFUSABLE[option])
+            self._refused |= {option}
+
+    def _stop_if_misconfigured(self, error: openai.APIError) -> None:
+        """Such a failure would meet every request, so it is the user's to mend and no item's score."""
+        url = f"{self._base_url}/chat/completions"
+        said = self._describe(error)
+        if isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError):
+            raise UsageError(f"{url} refused the key ({said}). Put a valid one in {self._config.api_key_env}.")
+        if isinstance(error, openai.NotFoundError):
+            raise UsageError(f"{url} answered {said}. Check {self.url_setting} and {self.model_setting}.")
+        unreachable = isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError)
+        if unreachable and not self._has_answered:
+            raise UsageError(f"Nothing answers at {url}. Start the server, or correct {self.url_setting}.")
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, openai.APIStatusError):
+            body = " ".join(self._without_key(error.response.text).split())
+            return f"HTTP {error.status_code}: {body[:200]}"
+        return self._without_key(f"{type(error).__name__}: {first_line(error)}")
+
+    def _without_key(self, text: str) -> str:
+        text = text.encode(errors="replace").decode()  # Half a surrogate pair could not be saved.
+        # A short key is a placeholder such as "x", and replacing it would damage replies.
+        return text.replace(self._key, "***") if len(self._key) >= 8 else text
+
+
+def _plain_format(target: TargetConfig, edition: int) -> ArrayFormat | None:
+    """The format, if it can write a conversation as plain messages. The others need the model's own template."""
+    if target.name not in ("json", "hybrid"):
+        return None
+    fmt = make_format(target.name, target.trigger, Frame(edition=edition))
+    assert isinstance(fmt, ArrayFormat)
+    return fmt
+
+
+def _options(request: Request, refused: frozenset[str]) -> Json:
+    sampling = request.sampling
+    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+    options: Json = {"temperature": sampling.temperature, limit: sampling.max_new_tokens}
+    if sampling.top_p < 1:
+        options["top_p"] = sampling.top_p
+    if sampling.seed is not None:
+        options["seed"] = sampling.seed
+    if request.constraint and request.constraint.answer:
+        schema = {"name": "answer", "schema": request.constraint.answer}
+        options["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return {name: value for name, value in options.items() if name not in refused}
+
+
+def _refused_option(error: openai.APIStatusError, sent: Json) -> str | None:
+    """The option that the error calls unsupported. A limit that is only too high for the context is not that."""
+    said = error.response.text.lower()
+    if error.status_code not in (400, 422) or not re.search(
+        r"support|deprecated|not (allowed|permitted)|unavailable", said
+    ):
+        return None
+    return next((option for option in _REFUSABLE if option in sent and option in said), None)
+
+
+def _wire_names(names: Sequence[str]) -> dict[str, str]:
+    """For each tool, the name that is sent. OpenAI's API allows no dots in a name, and BFCL has many."""
+    wire: dict[str, str] = {}
+    for number, name in enumerate(names):
+        safe = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[-64:]
+        is_taken = safe != name and safe in (*names, *wire.values())
+        wire[name] = f"{safe[-56:]}_{number}" if is_taken else safe
+    return wire
+
+
+def _native_conversation(request: Request, names: dict[str, str], edition: int) -> Json:
+    messages = to_api_messages(with_every_result(request.turns))
+    for message in messages:
+        for key in ("reasoning_content", "name"):
+            message.pop(key, None)
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            function["name"] = names.get(function["name"], function["name"])
+    renamed = [replace(tool, name=names[tool.name]) for tool in request.listed_tools]
+    tools = [tool.to_json() if edition == 1 else tool.as_written() for tool in renamed]
+    return {"messages": messages, "tools": tools} if tools else {"messages": messages}
+
+
+def _native_reply(text: str, message: Json, names: dict[str, str]) -> Reply:
+    functions = [call["function"] for call in message.get("tool_calls") or ()]
+    whole_text = text + dumps(functions) if functions else text
+    real_names = {wire: name for name, wire in names.items()}
+    calls = []
+    try:
+        for function in functions:
+            given = function.get("arguments") or {}
+            arguments = DECODER.decode(given) if isinstance(given, str) else given
+            name = real_names.get(function["name"], function["name"])
+            calls.append(to_call({"name": name, "arguments": arguments}))
+    except (ValueError, RecursionError):
+        return Reply(whole_text, None)
+    return Reply(whole_text, tuple(calls), text)
