@@ -36,12 +36,12 @@ def train(**settings: Any) -> Path | None:
 def evaluate(source: str | Path | None = None, **settings: Any) -> Path:
     """Runs `tooltune eval` on a run, an adapter or, with no source, a base model. Gives the results' folder."""
     from tooltune.config import Config, checked, flatten
-    from tooltune.evaluation import command
+    from tooltune.evaluation.evaluate import evaluate as run_evaluation
     from tooltune.settings import from_python
 
     settings = from_python(settings)
     name = None if source is None else str(source)
-    return command.evaluate(checked(Config, settings), name, chosen=flatten(settings)).run.path
+    return run_evaluation(checked(Config, settings), name, chosen=flatten(settings)).run.path
 
 
 def export(

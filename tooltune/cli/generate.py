@@ -2,12 +2,13 @@
 
 import argparse
 
-from tooltune.datagen.synthesis import command, sources
+from tooltune.datagen.synthesis import generate as synthesis
+from tooltune.datagen.synthesis import sources
 from tooltune.errors import Stopped
 
 
 def generate(arguments: argparse.Namespace) -> None:
-    job = command.GenerateJob(
+    job = synthesis.GenerateJob(
         tools=arguments.tools,
         output=arguments.output,
         traces=arguments.n,
@@ -29,6 +30,6 @@ def generate(arguments: argparse.Namespace) -> None:
     else:
         source = sources.local(job.teacher, arguments.dtype, arguments.trust_remote_code, arguments.batch_size)
     try:
-        command.generate(job, source)
+        synthesis.generate(job, source)
     except KeyboardInterrupt:
         raise Stopped("Stopped. The teacher's answers are saved, so repeat the command to go on.") from None

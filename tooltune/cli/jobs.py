@@ -44,17 +44,17 @@ class Command:
         """Gives the score that ranks the job in a sweep. Each command's slow imports come after its quick checks."""
         config = checked(self.config_class, settings)
         if isinstance(config, StudyRun):
-            from tooltune.study.command import study
+            from tooltune.study.study import study
 
             study(config)
             return None
         if self.name == "eval":
-            from tooltune.evaluation.command import evaluate
+            from tooltune.evaluation.evaluate import evaluate
 
             return evaluate(config, self.source, self.chosen).records[0].score
         with where_it_began(config) as config:
             if isinstance(config, ToolformerRun):
-                from tooltune.toolformer.command import toolformer
+                from tooltune.toolformer.toolformer import toolformer
 
                 run = toolformer(config)
             else:

@@ -12,8 +12,8 @@ from tooltune.data_prep.sources import resolve
 from tooltune.envs import bfcl
 from tooltune.envs.verdicts import Verdict, read_verdicts
 from tooltune.errors import UsageError
-from tooltune.evaluation.command import evaluate
 from tooltune.evaluation.engine import Evaluator
+from tooltune.evaluation.evaluate import evaluate
 from tooltune.evaluation.suite import Suite
 from tooltune.files import write_json
 from tooltune.records import FORMAT_VERSION, EvalRecord
