@@ -17,8 +17,8 @@ from tooltune.envs.scorers.answers import untruth
 from tooltune.envs.scorers.judge import AnswerQuestion
 from tooltune.envs.verdicts import Verdict
 from tooltune.evaluation.judging import Judge
-from tooltune.files import read_journal
 from tooltune.trace import Json, Trace, Turn
+from tooltune.utils.files import read_journal
 
 ANSWERS = Path(__file__).with_name("labelled_answers.jsonl")
 

@@ -14,7 +14,7 @@ from benchmarks.common import report, rounded
 from tooltune.envs.verdicts import Verdict, read_verdicts
 from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.exporting import runtimes
-from tooltune.runs import Run
+from tooltune.store.runs import Run
 from tooltune.trace import Json
 
 CONTEXT = 8192

@@ -24,8 +24,8 @@ from tooltune.evaluation.retention import NAME as RETENTION
 from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.inference import adapters
 from tooltune.inference.tokenizers import load_format
-from tooltune.runs import Run, is_run
 from tooltune.settings import merged
+from tooltune.store.runs import Run, is_run
 from tooltune.trace import Json
 from tooltune.training.data.encode import Encoding, encode_sources
 from tooltune.training.dry_run import likely_updates

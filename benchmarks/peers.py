@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.workloads import Data, Workload
 from tooltune.config import Config
-from tooltune.files import write_json, write_jsonl
 from tooltune.trace import Json
+from tooltune.utils.files import write_json, write_jsonl
 
 _OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
 _MESSAGE = re.compile(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", re.DOTALL)

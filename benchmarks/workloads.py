@@ -14,12 +14,12 @@ from tooltune.config import Config
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth.catalogue import Variant, entries, sentence
 from tooltune.data_prep.synth.scenes import exchange
-from tooltune.files import read_json
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
 from tooltune.trace import Trace
 from tooltune.training.data.datum import Datum, Example, group_of, join_steps
 from tooltune.training.data.tokenize import tokenise
+from tooltune.utils.files import read_json
 
 # Models with random weights, by name: a real model's shape, with nothing to download.
 SHAPES = {

@@ -9,9 +9,9 @@ from random import Random
 
 from tooltune.config import Augment
 from tooltune.data_prep.ledger import Draft, Ledger
-from tooltune.files import dumps
-from tooltune.similarity import words
 from tooltune.trace import Call, Json, Tool, Trace, Turn
+from tooltune.utils.files import dumps
+from tooltune.utils.similarity import words
 
 _COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
 _REFUSAL = Turn("assistant", thought="None of the tools does what is asked.")

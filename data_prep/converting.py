@@ -11,9 +11,9 @@ from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
-from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.messages.faults import BadRecord
 from tooltune.trace import Json, Trace
+from tooltune.utils.files import atomic_file, write_json, write_jsonl
 
 # Gives the rows to write for one trace. It raises `BadRecord` for a trace that it cannot write.
 RowWriter = Callable[[Trace], list[Json]]

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from tooltune.config import Filters
 from tooltune.data_prep.ledger import Draft, Ledger
-from tooltune.files import dumps
 from tooltune.messages.faults import Dropped
 from tooltune.messages.tools import are_same
-from tooltune.similarity import OverlapIndex, words
 from tooltune.tools.results import is_error
 from tooltune.trace import Call, Tool, Trace, Turn
+from tooltune.utils.files import dumps
+from tooltune.utils.similarity import OverlapIndex, words
 
 # The share of word pairs in common from which two queries count as the same.
 NEAR_DUPLICATE = 0.6

@@ -23,8 +23,8 @@ from tooltune.data_prep.sources import Source, resolve
 from tooltune.data_prep.tool_lists import load_tools
 from tooltune.data_prep.validation import split
 from tooltune.messages.faults import Dropped
-from tooltune.progress import shown
 from tooltune.trace import Json, Trace
+from tooltune.utils.progress import shown
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from random import Random
 
 from tooltune.data_prep.ledger import Draft
 from tooltune.errors import UsageError
-from tooltune.similarity import words
+from tooltune.utils.similarity import words
 
 
 def split(drafts: Sequence[Draft], share: float, by_tools: bool, seed: int) -> tuple[list[Draft], list[Draft]]:

@@ -14,7 +14,6 @@ from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfi
 from tooltune.envs import bfcl
 from tooltune.envs.scorers import steps
 from tooltune.evaluation import naming
-from tooltune.files import digest
 from tooltune.formats.base import EDITION
 from tooltune.formats.frames import format_for
 from tooltune.inference import adapters, models
@@ -24,6 +23,7 @@ from tooltune.inference.decoding import decode
 from tooltune.inference.local import LocalPolicy
 from tooltune.inference.request import Request, Sampling
 from tooltune.inference.shots import Shots
+from tooltune.utils.files import digest
 
 
 @pytest.mark.parametrize(

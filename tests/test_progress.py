@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from tooltune import progress
+from tooltune.utils import progress
 
 
 def test_a_log_gets_the_time_left_at_the_pace_so_far(monkeypatch, warned, caplog):

@@ -12,8 +12,8 @@ from datasets import Dataset
 import tooltune
 from tests import tiny
 from tooltune.exporting.export import Options
-from tooltune.files import dumps
 from tooltune.training.trainer import TreeTrainer
+from tooltune.utils.files import dumps
 
 # Neither Hydra nor a table may change this text.
 ODD = tiny.trace([tiny.NOTE], tiny.user("Note ${oc.env:HOME}"), tiny.calls(("save_note", {"text": "007 ${x}"})))

@@ -16,8 +16,8 @@ from tooltune.envs import bfcl
 from tooltune.evaluation import retention
 from tooltune.evaluation.conventions import answered_by_a_call
 from tooltune.inference.local import LocalPolicy
-from tooltune.similarity import words
 from tooltune.trace import Call, Reply
+from tooltune.utils.similarity import words
 
 
 class Able:

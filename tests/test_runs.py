@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save_file
 
 from tests import forked, tiny
-from tooltune import files, runs
 from tooltune.errors import is_disk_full
 from tooltune.evaluation.engine import Evaluator
 from tooltune.inference import models
-from tooltune.records import LossPoint, RunRecord, Status
-from tooltune.runs import Run
+from tooltune.store import runs
+from tooltune.store.records import LossPoint, RunRecord, Status
+from tooltune.store.runs import Run
 from tooltune.training.trainer import TreeTrainer
+from tooltune.utils import files
 
 ROOT = Path(__file__).parents[1]
 STORED = [*ROOT.glob("recipes/results/**/metrics.json"), *ROOT.glob("tests/fixtures/v1/**/metrics.json")]

@@ -13,7 +13,7 @@ from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
 from tooltune.evaluation import stats
 from tooltune.evaluation.stats import compare
-from tooltune.records import Counts
+from tooltune.store.records import Counts
 from tooltune.trace import Call, Reply
 
 PROPERTIES = {"degrees": {"type": "float"}, "offset": {"type": "string"}, "glaze": {"type": "string"}}

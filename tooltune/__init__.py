@@ -20,8 +20,8 @@ def train(**settings: Any) -> Path | None:
     """Runs `tooltune train` with nested settings, such as `data={"path": "a.jsonl"}`. Gives the run folder."""
     from tooltune.config import Config, checked, flatten
     from tooltune.data_prep.sources import resolve
-    from tooltune.runs import read_settings
     from tooltune.settings import from_python, merged
+    from tooltune.store.runs import read_settings
     from tooltune.training.resume import where_it_began
     from tooltune.training.train import train as run_training
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from tooltune import credentials
 from tooltune.credentials import Contents
-from tooltune.files import cache_dir
 from tooltune.trace import Call, Tool, Trace, Turn
+from tooltune.utils.files import cache_dir
 
 REDACTED = "REDACTED_KEY"
 # About a quarter of a million tokens. Tokenising takes some 200 bytes of memory a character.

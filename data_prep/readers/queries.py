@@ -5,13 +5,13 @@ from collections.abc import Mapping
 
 from tooltune.data_prep.readers.bodies import read_system
 from tooltune.data_prep.readers.common import call_of, calls_of, system_turns
-from tooltune.files import dumps
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import refuse_unknown
 from tooltune.messages.literals import read_list
 from tooltune.messages.parts import read_text
 from tooltune.messages.tools import read_tools
 from tooltune.trace import Call, Json, Trace, Turn
+from tooltune.utils.files import dumps
 
 
 def read_xlam(row: Json, repairs: set[str]) -> Trace:

@@ -9,7 +9,6 @@ from tooltune.data_prep.readers import boilerplate
 from tooltune.data_prep.readers.bodies import read_body, read_chat
 from tooltune.data_prep.readers.common import call_of, json_values, system_turns
 from tooltune.data_prep.readers.thoughts import with_thought_apart
-from tooltune.files import dumps
 from tooltune.messages.calls import LoggedCall
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import DECODER, check_value, loose, read_list
@@ -17,6 +16,7 @@ from tooltune.messages.parts import Result
 from tooltune.messages.tools import read_tools
 from tooltune.messages.turns import result_turns
 from tooltune.trace import Call, Json, Tool, Trace, Turn
+from tooltune.utils.files import dumps
 
 TOOLACE_MARK = "list of functions in JSON format that you can invoke"
 # ToolACE also lists tools in YAML, XML and more, and asks for calls in hundreds of made-up notations.

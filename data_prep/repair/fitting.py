@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from tooltune.files import dumps
 from tooltune.schema.dialects import mend_enum, types_of
 from tooltune.schema.references import References
 from tooltune.trace import Json
+from tooltune.utils.files import dumps
 
 # No leading zeros: "007" is a code, not a number.
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)

@@ -13,7 +13,7 @@ from tooltune.data_prep.sources import hub, splits
 from tooltune.data_prep.sources.rows import is_rows, save_rows
 from tooltune.data_prep.sources.splits import Choice
 from tooltune.errors import UsageError
-from tooltune.files import cache_dir, write_jsonl
+from tooltune.utils.files import cache_dir, write_jsonl
 
 # Files that hold JSON records, as opposed to tables or plain text.
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".gz", ".parquet", ".arrow")

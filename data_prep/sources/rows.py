@@ -9,7 +9,7 @@ from typing import Any
 from tooltune.data_prep.readers import is_record
 from tooltune.data_prep.tables import arrow_rows
 from tooltune.errors import UsageError
-from tooltune.files import cache_dir, file_digest
+from tooltune.utils.files import cache_dir, file_digest
 
 
 def _is_dataset(value: Any) -> bool:

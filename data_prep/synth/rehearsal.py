@@ -7,8 +7,8 @@ from random import Random
 
 from tooltune.data_prep.synth.catalogue import Entry, Variant, entries, sentence
 from tooltune.data_prep.synth.scenes import joined, repeated, thought
-from tooltune.similarity import words
 from tooltune.trace import Call, Trace, Turn, as_history
+from tooltune.utils.similarity import words
 
 # None of these is one of the retention check's probes.
 _CLOSINGS = [

@@ -5,8 +5,8 @@ from random import Random
 
 from tooltune.data_prep.synth.catalogue import Entry, Variant, entries, sentence
 from tooltune.data_prep.synth.values import draw
-from tooltune.files import dumps
 from tooltune.trace import Call, Tool, Trace, Turn
+from tooltune.utils.files import dumps
 
 Scene = Callable[[Random], Trace]
 

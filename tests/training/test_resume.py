@@ -9,7 +9,7 @@ import torch
 import yaml
 
 from tests import forked, tiny
-from tooltune.files import file_digest
+from tooltune.utils.files import file_digest
 
 # The real command, which sends itself a signal at a chosen point so that the test does not race with it.
 INTERRUPTED = """

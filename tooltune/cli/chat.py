@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tooltune.errors import UsageError, first_line, require_extra
-from tooltune.files import append_journal, dumps
 from tooltune.trace import NO_TOOL_FITS, Trace, Turn
+from tooltune.utils.files import append_journal, dumps
 
 # LangChain is an extra, so it is imported only once it is known to be installed.
 if TYPE_CHECKING:

@@ -11,9 +11,9 @@ from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.synth import sets
 from tooltune.envs import bfcl
 from tooltune.errors import UsageError
-from tooltune.files import write_json, write_jsonl
 from tooltune.reporting import data_tables
 from tooltune.trace import Json
+from tooltune.utils.files import write_json, write_jsonl
 
 
 def _options(arguments: argparse.Namespace) -> DataConfig:

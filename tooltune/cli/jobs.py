@@ -18,7 +18,7 @@ from tooltune.cli.main import set_up_logging
 from tooltune.config import Config, StudyRun, ToolformerRun, checked, flatten
 from tooltune.data_prep.sources import resolve
 from tooltune.errors import RunError, Stopped, UsageError, first_line
-from tooltune.runs import fresh_folder, is_run, read_settings, refuse_used
+from tooltune.store.runs import fresh_folder, is_run, read_settings, refuse_used
 from tooltune.trace import Json
 from tooltune.training.resume import where_it_began
 

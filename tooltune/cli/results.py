@@ -11,12 +11,12 @@ from tooltune.errors import UsageError
 from tooltune.evaluation import outputs
 from tooltune.evaluation.engine import older_rows_of, tally_episodes
 from tooltune.evaluation.stats import tally
-from tooltune.files import write_jsonl
 from tooltune.formats import make_format
-from tooltune.records import EvalRecord
 from tooltune.reporting import html, tables
-from tooltune.runs import Run, is_run, runs_in
+from tooltune.store.records import EvalRecord
+from tooltune.store.runs import Run, is_run, runs_in
 from tooltune.trace import Json
+from tooltune.utils.files import write_jsonl
 
 
 def score(arguments: argparse.Namespace) -> None:

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from tooltune.errors import RunError
-from tooltune.files import read_json, write_json
 from tooltune.reporting import html, tables
-from tooltune.runs import runs_in
+from tooltune.store.runs import runs_in
+from tooltune.utils.files import read_json, write_json
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tooltune.errors import UsageError
-from tooltune.files import dumps, file_digest, write_jsonl, write_text
 from tooltune.trace import Json
+from tooltune.utils.files import dumps, file_digest, write_jsonl, write_text
 
 _MEND = "Move it, choose another name, or pass --force to replace it."
 

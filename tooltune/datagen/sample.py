@@ -20,12 +20,12 @@ from tooltune.envs.toolbox import ToolAccess
 from tooltune.errors import Stopped, UsageError
 from tooltune.evaluation.breakdowns import LOCAL_TOLERANCE, check_breakdowns
 from tooltune.evaluation.naming import identify
-from tooltune.files import digest
 from tooltune.inference import adapters
 from tooltune.inference.local import LocalSource
 from tooltune.inference.request import Sampling
 from tooltune.reporting import tables
 from tooltune.trace import Trace
+from tooltune.utils.files import digest
 
 _MOST_LISTED = 20
 

@@ -9,10 +9,10 @@ from tooltune.data_prep.filters import Sieve
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs import bfcl
 from tooltune.errors import UsageError
-from tooltune.files import read_journal
-from tooltune.runs import Run, is_run
-from tooltune.similarity import words
+from tooltune.store.runs import Run, is_run
 from tooltune.trace import Trace
+from tooltune.utils.files import read_journal
+from tooltune.utils.similarity import words
 
 log = logging.getLogger(__name__)
 

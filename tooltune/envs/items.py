@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from tooltune.envs.verdicts import Verdict
-from tooltune.files import digest
 from tooltune.trace import Json, Reply, Tool, Turn
+from tooltune.utils.files import digest
 
 OWN_TRACES = "own traces"
 OWN_TASKS = "own tasks"

@@ -9,10 +9,10 @@ from tooltune.envs import predictions
 from tooltune.envs.environment import Task
 from tooltune.envs.rollout import Ending, Episode, replay
 from tooltune.envs.verdicts import Mistake, Verdict
-from tooltune.files import append_journal, read_journal, write_jsonl
 from tooltune.formats.base import Format
 from tooltune.messages import request_tools
 from tooltune.trace import Call, Json, Trace, Turn, to_messages
+from tooltune.utils.files import append_journal, read_journal, write_jsonl
 
 
 class Journal(ABC):

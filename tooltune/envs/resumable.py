@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
-from tooltune import progress
 from tooltune.envs.environment import Task
 from tooltune.envs.journal import Journal
 from tooltune.envs.rollout import AttemptKey, Episode, Prompting, rollout
 from tooltune.errors import Stopped
 from tooltune.inference.request import Policy, PolicySource
 from tooltune.ranks import Ranks
+from tooltune.utils import progress
 
 
 @dataclass(frozen=True)

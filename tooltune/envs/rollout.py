@@ -7,11 +7,11 @@ from enum import StrEnum
 
 from tooltune.envs.environment import MODEL, Ask, Asking, Task
 from tooltune.envs.verdicts import TOOLS_DOWN, Verdict
-from tooltune.files import digest
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Policy, Request, Sampling
 from tooltune.inference.shots import Shots
 from tooltune.trace import Reply, Trace
+from tooltune.utils.files import digest
 
 # A task's id, and the number of the attempt at it, from 0.
 AttemptKey = tuple[str, int]

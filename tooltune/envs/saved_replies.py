@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tooltune.envs import predictions
-from tooltune.files import append_journal, digest, read_journal, write_jsonl
 from tooltune.inference.request import Policy, PolicySource, Request
-from tooltune.stored_keys import turns_text
+from tooltune.store.keys import turns_text
 from tooltune.trace import Reply
+from tooltune.utils.files import append_journal, digest, read_journal, write_jsonl
 
 
 class SavedReplies(ExitStack):

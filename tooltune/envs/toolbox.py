@@ -8,10 +8,10 @@ from functools import cached_property
 
 from tooltune.envs.reference import RecordedCall
 from tooltune.errors import RunError
-from tooltune.files import digest
 from tooltune.tools.executor import START_SECONDS, Executor, Result, Session, error_result
 from tooltune.tools.startup import Restartable
 from tooltune.trace import Call, Trace
+from tooltune.utils.files import digest
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from tooltune.files import read_journal
 from tooltune.trace import Json, Reply, Turn
+from tooltune.utils.files import read_journal
 
 UNTRUE_ANSWER = "untrue answer"
 BROKEN_RULE = "broken rule"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from tooltune.similarity import words
 from tooltune.trace import Call, Trace
+from tooltune.utils.similarity import words
 
 THANKS = "thanks"
 SMALL_TALK = "small talk"

@@ -27,8 +27,8 @@ from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.inference.shots import Shots
 from tooltune.ranks import Ranks
-from tooltune.records import Counts, EvalRecord
-from tooltune.runs import Claim, Run, read_settings
+from tooltune.store.records import Counts, EvalRecord
+from tooltune.store.runs import Claim, Run, read_settings
 
 log = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from tooltune.formats.base import EDITION
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec, edition_in
 from tooltune.inference.request import Policy, PolicySource
-from tooltune.records import EvalRecord, RunRecord, ScoredModel
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
-from tooltune.runs import Run, is_run
+from tooltune.store.records import EvalRecord, RunRecord, ScoredModel
+from tooltune.store.runs import Run, is_run
 from tooltune.trace import Json
 
 

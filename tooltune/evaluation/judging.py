@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from tooltune import progress
 from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
 from tooltune.envs.rollout import Episode
 from tooltune.envs.saved_replies import SavedReplies
@@ -18,6 +17,7 @@ from tooltune.formats.base import EDITION
 from tooltune.inference import adapters
 from tooltune.inference.request import PolicySource
 from tooltune.trace import Reply
+from tooltune.utils import progress
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from tooltune.config import EndpointConfig, EvalConfig
 from tooltune.envs.items import Benchmark, Item
 from tooltune.envs.task_sets import TaskSet
-from tooltune.files import digest, dumps, file_digest
 from tooltune.inference.adapters import ModelSpec
-from tooltune.records import ScoredModel
-from tooltune.stored_keys import tools_text, trace_text, turns_text
+from tooltune.store.keys import tools_text, trace_text, turns_text
+from tooltune.store.records import ScoredModel
 from tooltune.trace import Trace
+from tooltune.utils.files import digest, dumps, file_digest
 
 
 def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:

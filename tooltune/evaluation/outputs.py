@@ -22,7 +22,7 @@ from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.evaluation.stats import tally
 from tooltune.formats.base import Format
-from tooltune.records import EvalRecord
+from tooltune.store.records import EvalRecord
 from tooltune.tools.executor import START_SECONDS
 from tooltune.trace import Call, Json
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from tooltune.config import EndpointConfig
 from tooltune.envs.items import Benchmark, Item
 from tooltune.evaluation.naming import identify, item_text
-from tooltune.files import cache_dir, digest, read_journal, write_jsonl
 from tooltune.inference.adapters import ModelSpec
 from tooltune.trace import Json
+from tooltune.utils.files import cache_dir, digest, read_journal, write_jsonl
 
 
 class ReplyCache:

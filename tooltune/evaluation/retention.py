@@ -12,7 +12,7 @@ from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.evaluation.stats import ALL_ITEMS, compare
-from tooltune.records import Loss
+from tooltune.store.records import Loss
 from tooltune.trace import Call, Reply, Tool, Trace, Turn
 
 log = logging.getLogger(__name__)

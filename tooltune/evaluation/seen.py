@@ -10,10 +10,10 @@ from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs.items import Benchmark
 from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import UsageError, first_line
-from tooltune.files import digest, file_digest, read_json, write_json
-from tooltune.runs import Run, is_run, read_settings
-from tooltune.similarity import words
+from tooltune.store.runs import Run, is_run, read_settings
 from tooltune.trace import Trace, Turn
+from tooltune.utils.files import digest, file_digest, read_json, write_json
+from tooltune.utils.similarity import words
 
 log = logging.getLogger(__name__)
 

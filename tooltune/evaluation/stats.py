@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tooltune.envs.bfcl import LIVE_AST, NON_LIVE, PYTHON, multi_turn
 from tooltune.envs.verdicts import Verdict
-from tooltune.records import Counts, VerdictKind
+from tooltune.store.records import Counts, VerdictKind
 from tooltune.trace import Json
 
 _Z = 1.959964

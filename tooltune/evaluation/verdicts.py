@@ -6,9 +6,9 @@ from pathlib import Path
 from tooltune.envs.items import Benchmark, Item
 from tooltune.envs.rollout import Episode
 from tooltune.envs.task_sets import TaskSet
-from tooltune.files import write_jsonl
 from tooltune.reporting.conversations import as_text
 from tooltune.trace import Json, Turn
+from tooltune.utils.files import write_jsonl
 
 
 def write_verdicts(folder: Path, benchmark: Benchmark | TaskSet, episodes: Sequence[Episode]) -> None:

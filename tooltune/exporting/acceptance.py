@@ -16,15 +16,15 @@ from tooltune.evaluation.stats import ALL_ITEMS, compare
 from tooltune.evaluation.suite import VALIDATION
 from tooltune.exporting.options import Options
 from tooltune.exporting.samples import Samples
-from tooltune.files import write_json
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.request import Policy, Sampling
-from tooltune.progress import shown
 from tooltune.reporting import html
 from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL, AcceptanceReport
-from tooltune.runs import Run, read_settings
+from tooltune.store.runs import Run, read_settings
 from tooltune.trace import Trace
+from tooltune.utils.files import write_json
+from tooltune.utils.progress import shown
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tooltune.files import dumps
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.request import Policy, Request
-from tooltune.progress import shown
 from tooltune.trace import Call, Reply, to_messages
+from tooltune.utils.files import dumps
+from tooltune.utils.progress import shown
 
 log = logging.getLogger(__name__)
 

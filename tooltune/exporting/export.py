@@ -18,7 +18,6 @@ from tooltune.exporting.gguf_export import GgufExport
 from tooltune.exporting.model_card import Loading, model_card
 from tooltune.exporting.options import Options
 from tooltune.exporting.samples import Samples
-from tooltune.files import atomic_folder, read_json, write_json, write_text
 from tooltune.formats.amendments import with_fixed_date
 from tooltune.formats.grammar import Constraint
 from tooltune.inference import adapters, models
@@ -27,8 +26,9 @@ from tooltune.inference.local import LocalSource
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import model_class
 from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL
-from tooltune.runs import is_run, refuse_used
+from tooltune.store.runs import is_run, refuse_used
 from tooltune.trace import Json
+from tooltune.utils.files import atomic_folder, read_json, write_json, write_text
 
 log = logging.getLogger(__name__)
 

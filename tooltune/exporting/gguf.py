@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tooltune.envs.bfcl.download import pip_command
 from tooltune.errors import RunError, UsageError, did_you_mean, require_extra
-from tooltune.files import atomic_folder, cache_dir
+from tooltune.utils.files import atomic_folder, cache_dir
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.options import Options
 from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.exporting.samples import MOST_PINNED, Samples
-from tooltune.files import read_json, write_json, write_text
 from tooltune.formats import Format
 from tooltune.inference import models
 from tooltune.inference.adapters import ModelSpec
@@ -25,6 +24,7 @@ from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import load_config
 from tooltune.inference.request import Policy
 from tooltune.trace import Tool, Trace, Turn
+from tooltune.utils.files import read_json, write_json, write_text
 
 # Ollama's default of 4,096 tokens would drop the start of a long conversation without a word.
 _LEAST_CONTEXT = 8192

@@ -7,11 +7,11 @@ import jinja2
 import yaml
 
 from tooltune.exporting.checks import Checks
-from tooltune.files import read_json
-from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import retention, tables
-from tooltune.runs import Run
+from tooltune.store.records import InputRecord, RunRecord
+from tooltune.store.runs import Run
 from tooltune.trace import Json
+from tooltune.utils.files import read_json
 
 
 @dataclass(frozen=True)

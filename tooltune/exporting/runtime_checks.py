@@ -15,8 +15,8 @@ from tooltune.formats.base import DECODER
 from tooltune.formats.families import FUNCTION_GEMMA
 from tooltune.formats.native import call_id, spoken
 from tooltune.inference.request import Policy, Request
-from tooltune.progress import shown
 from tooltune.trace import Call, Json, Reply, Tool, Turn, to_messages
+from tooltune.utils.progress import shown
 
 log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from transformers import GenerationConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from tooltune.config import ModelConfig
-from tooltune.files import read_json, write_json
 from tooltune.inference import models
 from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import load_config
 from tooltune.trace import Json
+from tooltune.utils.files import read_json, write_json
 
 _ADAPTER = "adapter_model.safetensors"
 _IN_THE_WHOLE_MODEL = ("model.layers.", "model.language_model.layers.")

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from tooltune.files import dumps
 from tooltune.formats import Frame, make_format
 from tooltune.formats.escaping import Escaper, map_strings
 from tooltune.formats.native import spoken
 from tooltune.formats.own import OwnFormat
 from tooltune.trace import Json, Trace, to_messages
+from tooltune.utils.files import dumps
 
 # With no tokenizer to ask, the control tokens of the common templates are escaped.
 _COMMON_TOKENS = [

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
-from tooltune.files import dumps, read_json, write_json
 from tooltune.formats.base import EDITION, Format, Frame
-from tooltune.records import FORMAT_VERSION
-from tooltune.runs import Run, is_run, read_versioned
+from tooltune.store.records import FORMAT_VERSION
+from tooltune.store.runs import Run, is_run, read_versioned
 from tooltune.trace import Json
+from tooltune.utils.files import dumps, read_json, write_json
 
 CARD = "tooltune.json"
 _HUB_FILES = ["*.json", "*.jinja", "*.safetensors", "*.txt", "*.model"]

@@ -14,7 +14,6 @@ import openai
 
 from tooltune.config import EndpointConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
-from tooltune.files import dumps
 from tooltune.formats import ArrayFormat, make_format
 from tooltune.formats.base import DECODER, Frame, to_call
 from tooltune.inference.ollama_context import was_cut
@@ -22,6 +21,7 @@ from tooltune.inference.request import Policy, Request
 from tooltune.inference.shots import with_every_result
 from tooltune.messages import to_api_messages
 from tooltune.trace import Json, Reply
+from tooltune.utils.files import dumps
 
 log = logging.getLogger(__name__)
 

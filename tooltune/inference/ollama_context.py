@@ -6,8 +6,8 @@ from functools import cache
 
 import httpx
 
-from tooltune.files import dumps
 from tooltune.trace import Json
+from tooltune.utils.files import dumps
 
 log = logging.getLogger(__name__)
 

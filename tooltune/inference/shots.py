@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tooltune.errors import UsageError
 from tooltune.inference.request import Request
-from tooltune.similarity import OverlapIndex
 from tooltune.trace import Trace, Turn
+from tooltune.utils.similarity import OverlapIndex
 
 NO_RESULT = "(The result was not recorded.)"
 

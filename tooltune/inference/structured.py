@@ -7,10 +7,10 @@ for JSON alone.
 
 from dataclasses import replace
 
-from tooltune.files import dumps
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Request
 from tooltune.trace import Turn
+from tooltune.utils.files import dumps
 
 
 def wants_json(request: Request) -> bool:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from tooltune.files import dumps
 from tooltune.messages.calls import LoggedCall, read_call, read_calls
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of, refuse_unknown
 from tooltune.messages.literals import unpack
 from tooltune.trace import Json
+from tooltune.utils.files import dumps
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tooltune.files import dumps
 from tooltune.trace import Json, Turn, to_messages
+from tooltune.utils.files import dumps
 
 
 def to_api_messages(turns: Sequence[Turn]) -> list[Json]:

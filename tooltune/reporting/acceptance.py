@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tooltune.envs.verdicts import Verdict
-from tooltune.files import read_json, write_json
+from tooltune.utils.files import read_json, write_json
 
 STARTING_MODEL = "starting model"
 ADAPTER = "adapter"

@@ -8,8 +8,8 @@ from pathlib import Path
 from tooltune.envs.journal import episode_from_row
 from tooltune.envs.rollout import Episode
 from tooltune.envs.verdicts import Mistake
-from tooltune.files import dumps, read_journal
 from tooltune.trace import Json, Turn
+from tooltune.utils.files import dumps, read_journal
 
 # Of one result. The whole is in episodes.jsonl.
 _SHOWN_CHARACTERS = 400

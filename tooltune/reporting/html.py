@@ -10,12 +10,12 @@ from markupsafe import Markup
 
 from tooltune.envs.verdicts import ERROR_KINDS, Verdict, read_verdicts
 from tooltune.evaluation.stats import ALL_ITEMS, Comparison, averages, compare
-from tooltune.files import dumps, read_json, write_text
-from tooltune.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
 from tooltune.reporting import acceptance, conversations, data_tables, retention, tables
 from tooltune.reporting.charts import COLOURS, Line, line_chart
-from tooltune.runs import Run
+from tooltune.store.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
+from tooltune.store.runs import Run
 from tooltune.trace import Json
+from tooltune.utils.files import dumps, read_json, write_text
 
 # With more columns than this, each is compared with the first only.
 _ALL_PAIRS_UP_TO = 8

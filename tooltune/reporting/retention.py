@@ -1,6 +1,6 @@
 """Says what the retention check found, in the same words wherever it is shown."""
 
-from tooltune.records import RunRecord
+from tooltune.store.records import RunRecord
 
 
 def describe(record: RunRecord) -> str:

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tooltune.evaluation.stats import averages, wilson
-from tooltune.records import VERDICT_KINDS, Counts, EvalRecord
+from tooltune.store.records import VERDICT_KINDS, Counts, EvalRecord
 
 MEASURE_LABELS = {
     "tool_name_accuracy": "tool-name accuracy",

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from tooltune.config import TrackerConfig
 from tooltune.errors import UsageError, first_line, require_extra
-from tooltune.files import dumps, read_journal
-from tooltune.records import VERDICT_KINDS, EvalRecord, LossPoint, Stage
-from tooltune.runs import Run
+from tooltune.store.records import VERDICT_KINDS, EvalRecord, LossPoint, Stage
+from tooltune.store.runs import Run
 from tooltune.trace import Json
+from tooltune.utils.files import dumps, read_journal
 
 if TYPE_CHECKING:
     import wandb

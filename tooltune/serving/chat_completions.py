@@ -5,11 +5,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from tooltune.files import dumps
 from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, chat_turns
 from tooltune.serving.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
 from tooltune.trace import Json, Turn
+from tooltune.utils.files import dumps
 
 _END = "data: [DONE]\n\n"
 

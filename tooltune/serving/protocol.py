@@ -7,13 +7,13 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
-from tooltune.files import dumps
 from tooltune.formats.base import DECODER
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Request, Sampling
 from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, check_value, request_tools
 from tooltune.trace import Call, Json, Tool, Turn
+from tooltune.utils.files import dumps
 
 _DEFAULT_TOKENS = 1024
 # Below this temperature, dividing the logits could overflow, and the result is greedy anyway.

@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, field_validator
 
-from tooltune.files import dumps
 from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, responses_turns
 from tooltune.serving.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
 from tooltune.trace import Call, Json, Turn
+from tooltune.utils.files import dumps
 
 
 class _TextFormat(BaseModel):

@@ -15,16 +15,16 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.evaluate import evaluate
 from tooltune.evaluation.suite import Suite
-from tooltune.files import write_json
-from tooltune.records import FORMAT_VERSION, EvalRecord
 from tooltune.reporting import html, tables
-from tooltune.runs import Run, fresh_folder, is_run, read_versioned, refuse_used
+from tooltune.store.records import FORMAT_VERSION, EvalRecord
+from tooltune.store.runs import Run, fresh_folder, is_run, read_versioned, refuse_used
 from tooltune.study import plan, verdicts
 from tooltune.trace import Json
 from tooltune.training.args import lora_config, trainer_args
 from tooltune.training.job import release_memory
 from tooltune.training.resume import with_former_defaults
 from tooltune.training.train import train
+from tooltune.utils.files import write_json
 
 log = logging.getLogger(__name__)
 

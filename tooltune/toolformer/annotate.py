@@ -7,10 +7,8 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from tooltune import progress
 from tooltune.config import ToolformerConfig
 from tooltune.errors import Stopped
-from tooltune.files import append_journal, digest, read_journal, write_jsonl
 from tooltune.inference import models
 from tooltune.inference.cuda import without_cudnn_attention
 from tooltune.inference.model_setup import for_inference
@@ -22,6 +20,8 @@ from tooltune.toolformer.tools import TextTool
 from tooltune.toolformer.wire import Candidate, Wire
 from tooltune.trace import Json
 from tooltune.training.job import Job
+from tooltune.utils import progress
+from tooltune.utils.files import append_journal, digest, read_journal, write_jsonl
 
 FUNNEL = ("positions", "sampled", "valid", "kept")
 _SHOWN_CALLS = 5

@@ -13,15 +13,14 @@ from tooltune.data_prep.sources import Source
 from tooltune.envs.items import Benchmark
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
-from tooltune.files import write_json
 from tooltune.inference import models
 from tooltune.inference.kv_cache import only_full_attention
 from tooltune.inference.local import LocalSource
 from tooltune.inference.pretrained import load_config
 from tooltune.messages.faults import Dropped
-from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import tables
-from tooltune.runs import Claim, Run
+from tooltune.store.records import InputRecord, RunRecord
+from tooltune.store.runs import Claim, Run
 from tooltune.toolformer import problems, texts
 from tooltune.toolformer.annotate import FUNNEL, Annotation, annotate_all, summary
 from tooltune.toolformer.decoding import CallRules, TextSource
@@ -33,6 +32,7 @@ from tooltune.training.data.datum import Datum, Example
 from tooltune.training.data.encode import describe_inputs
 from tooltune.training.fit import fit
 from tooltune.training.job import Job, Setup, check_setup, release_memory, running
+from tooltune.utils.files import write_json
 
 log = logging.getLogger(__name__)
 

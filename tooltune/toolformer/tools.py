@@ -14,7 +14,7 @@ from pathlib import Path
 from tooltune.config import ToolformerConfig
 from tooltune.errors import UsageError, require_extra
 from tooltune.toolformer.texts import read_texts
-from tooltune.usercode import import_file
+from tooltune.utils.usercode import import_file
 
 MAX_EXPRESSION = 200
 MAX_RESULT = 200

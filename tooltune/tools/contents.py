@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from tooltune.tools import calculator
-from tooltune.usercode import import_file
+from tooltune.utils.usercode import import_file
 
 # Public functions are tools, so the check of the final state has a private name.
 CHECK = "_check_task"

@@ -11,12 +11,12 @@ from typing import Any
 import psutil
 
 from tooltune.errors import UsageError, did_you_mean, require_extra
-from tooltune.files import file_digest
 from tooltune.messages import request_tools
 from tooltune.tools import contents
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke
 from tooltune.tools.startup import HOST, RESET_FLAG, code_revision
 from tooltune.trace import Call, Json
+from tooltune.utils.files import file_digest
 
 # What a process gets to end by itself, and flush what it has written.
 _EXIT_SECONDS = 2

@@ -19,12 +19,12 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
 from tooltune.errors import UsageError, first_line
-from tooltune.files import digest, dumps
 from tooltune.messages import request_tools
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result, output_schemas_in
 from tooltune.tools.mcp_config import Command, HttpAddress, ServerEntry
 from tooltune.tools.startup import HOST, RESET_FLAG, code_revision
 from tooltune.trace import Call, Json
+from tooltune.utils.files import digest, dumps
 
 T = TypeVar("T")
 

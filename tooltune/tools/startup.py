@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
-from tooltune.files import digest, file_digest
 from tooltune.tools.executor import Provider
+from tooltune.utils.files import digest, file_digest
 
 # The module that runs a Python file.
 HOST = "tooltune.tools.host"

@@ -10,16 +10,16 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tooltune.errors import Stopped, first_line, is_disk_full
-from tooltune.files import replace_folder
 from tooltune.inference import adapters
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import pinned
-from tooltune.progress import time_left
-from tooltune.records import BestEpoch, LossPoint, ScoringFailure
+from tooltune.store.records import BestEpoch, LossPoint, ScoringFailure
 from tooltune.trace import Json
 from tooltune.training.job import Job
 from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer
+from tooltune.utils.files import replace_folder
+from tooltune.utils.progress import time_left
 
 log = logging.getLogger(__name__)
 

@@ -19,10 +19,10 @@ from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.pretrained import pinned
 from tooltune.inference.tokenizers import load_format
 from tooltune.ranks import Ranks
-from tooltune.records import StartingModel
 from tooltune.reporting import html
 from tooltune.reporting.tracker import Tracker, tracking
-from tooltune.runs import Claim, Run
+from tooltune.store.records import StartingModel
+from tooltune.store.runs import Claim, Run
 from tooltune.trace import Json
 from tooltune.training import resume
 from tooltune.training.args import TrainerArgs, device_for, lora_config, trainer_args

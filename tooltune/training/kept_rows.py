@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tooltune.config import C, Config
-from tooltune.files import atomic_file
+from tooltune.utils.files import atomic_file
 
 _FOLDER = "rows"
 _NAME = re.compile(r"rows-[0-9a-f]{16}\.jsonl")

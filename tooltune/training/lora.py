@@ -12,7 +12,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, set_seed
 from tooltune import ranks
 from tooltune.config import ModelConfig
 from tooltune.errors import UsageError, first_line
-from tooltune.files import read_json
 from tooltune.formats.base import Format
 from tooltune.inference import models
 from tooltune.inference.cuda import shards_weights
@@ -20,6 +19,7 @@ from tooltune.inference.pretrained import load_config, model_class, pinned
 from tooltune.training.args import lora_config
 from tooltune.training.job import Setup
 from tooltune.training.prefix_tree import memory
+from tooltune.utils.files import read_json
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from tooltune.envs.journal import EpisodeJournal
 from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
-from tooltune.files import write_jsonl
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.trace import Trace
 from tooltune.training.job import Job
+from tooltune.utils.files import write_jsonl
 
 log = logging.getLogger(__name__)
 

@@ -11,11 +11,11 @@ from tooltune.data_prep.audit import EDITION
 from tooltune.data_prep.first_edition import as_begun
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
-from tooltune.files import file_digest
-from tooltune.records import RunRecord
-from tooltune.runs import Claim, Run, is_run, read_settings, refuse_used
+from tooltune.store.records import RunRecord
+from tooltune.store.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
 from tooltune.training import kept_rows
+from tooltune.utils.files import file_digest
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,8 @@ from tooltune.formats.frames import has_own_form
 from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.pretrained import pinned
 from tooltune.inference.request import PolicySource, Sampling
-from tooltune.records import EvalRecord, Retention
 from tooltune.reporting import tables
+from tooltune.store.records import EvalRecord, Retention
 from tooltune.trace import Trace
 from tooltune.training import replay
 from tooltune.training.job import Job, Setup, release_memory

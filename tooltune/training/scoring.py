@@ -15,8 +15,8 @@ from tooltune.inference.models import LoadedModel
 from tooltune.inference.request import Policy, PolicySource
 from tooltune.inference.sharded import ShardedSource
 from tooltune.ranks import Ranks
-from tooltune.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.reporting import tables
+from tooltune.store.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
 from tooltune.training.job import Job, release_memory
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from tooltune.config import Config
 from tooltune.errors import UsageError
-from tooltune.files import digest, file_digest, read_json
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec
-from tooltune.runs import Run, is_run
+from tooltune.store.runs import Run, is_run
 from tooltune.trace import Json
+from tooltune.utils.files import digest, file_digest, read_json
 
 
 def as_the_adapter_has_it(config: Config, chosen: Collection[str]) -> Config:

@@ -15,14 +15,13 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.seen import save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
-from tooltune.files import atomic_file, write_json, write_jsonl
 from tooltune.formats.frames import has_own_form, suggest_native
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.models import context_length
 from tooltune.inference.pretrained import load_config
-from tooltune.records import InputRecord, RunRecord
 from tooltune.reporting import data_tables, retention
-from tooltune.runs import Claim, Run
+from tooltune.store.records import InputRecord, RunRecord
+from tooltune.store.runs import Claim, Run
 from tooltune.trace import Trace
 from tooltune.training import kept_rows, resume
 from tooltune.training.data import preview
@@ -42,6 +41,7 @@ from tooltune.training.replay import examples_wanted
 from tooltune.training.retention import Guard, warn_if_set_to_forget
 from tooltune.training.scoring import RunScorer
 from tooltune.training.start import as_the_adapter_has_it
+from tooltune.utils.files import atomic_file, write_json, write_jsonl
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,6 @@ from trl.trainer.utils import disable_dropout_in_model
 
 from tooltune.config import KlConfig, SharingConfig
 from tooltune.errors import RunError
-from tooltune.files import replace_folder
 from tooltune.inference.cuda import hub_kernels
 from tooltune.ranks import Ranks
 from tooltune.trace import Json
@@ -27,6 +26,7 @@ from tooltune.training.data.datum import Datum, Example, datums_of, longest
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
 from tooltune.training.losses.reference import Reference
 from tooltune.training.prefix_tree.plan import checked_forward, make_plan
+from tooltune.utils.files import replace_folder
 
 
 def checkpoints(folder: Path) -> list[Path]:

@@ -12,7 +12,7 @@ from tooltune.datagen.synthesis.planner import plan
 from tooltune.datagen.synthesis.teacher import Asking, Teacher
 from tooltune.datagen.synthesis.text import without
 from tooltune.datagen.synthesis.writing import Writer, Written
-from tooltune.similarity import OverlapIndex
+from tooltune.utils.similarity import OverlapIndex
 
 SHARES = {
     Kind.ONE_CALL: 0.17,

@@ -18,10 +18,10 @@ from tooltune.datagen.synthesis.teacher import CapReached, Teacher
 from tooltune.datagen.synthesis.toolbox import Toolbox
 from tooltune.datagen.synthesis.writing import Writer, Written, can_judge
 from tooltune.errors import RunError, UsageError
-from tooltune.files import write_jsonl
 from tooltune.inference.request import PolicySource
-from tooltune.progress import shown
 from tooltune.trace import Json, Trace
+from tooltune.utils.files import write_jsonl
+from tooltune.utils.progress import shown
 
 log = logging.getLogger(__name__)
 

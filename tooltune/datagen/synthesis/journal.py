@@ -5,8 +5,8 @@ All else follows from these and the seed. So a repeated command goes the same wa
 
 from pathlib import Path
 
-from tooltune.files import append_journal, read_journal, write_jsonl
 from tooltune.trace import Json
+from tooltune.utils.files import append_journal, read_journal, write_jsonl
 
 
 class Journal:

@@ -10,8 +10,8 @@ import yaml
 from tooltune.datagen.synthesis.arguments import Argument, holding
 from tooltune.datagen.synthesis.teacher import Question
 from tooltune.datagen.synthesis.text import spoken
-from tooltune.files import dumps
 from tooltune.trace import Call, Json, Tool, Turn
+from tooltune.utils.files import dumps
 
 PROMPTS: Json = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text(encoding="utf-8"))
 

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from tooltune.datagen.synthesis.journal import Journal
 from tooltune.errors import RunError
-from tooltune.files import digest
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Policy, PolicySource, Request, Sampling
-from tooltune.progress import shown
 from tooltune.schema import violation
-from tooltune.stored_keys import turns_text
+from tooltune.store.keys import turns_text
 from tooltune.trace import Json, Reply, Turn
+from tooltune.utils.files import digest
+from tooltune.utils.progress import shown
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tooltune.files import dumps
+from tooltune.utils.files import dumps
 
 # Words that any request or answer may have, since they name no task and no fact.
 _COMMON = """

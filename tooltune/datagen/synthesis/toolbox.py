@@ -14,11 +14,11 @@ from tooltune.datagen.synthesis.arguments import Argument, arguments_of
 from tooltune.datagen.synthesis.journal import Journal
 from tooltune.datagen.synthesis.teacher import Asking, ask_for_value
 from tooltune.datagen.synthesis.text import as_text, fields, identifiers, leaves, swapped
-from tooltune.files import digest, dumps
 from tooltune.redaction import VAULT
 from tooltune.tools.executor import Session, ToolsBroke
 from tooltune.tools.results import is_error
 from tooltune.trace import Call
+from tooltune.utils.files import digest, dumps
 
 
 @dataclass(frozen=True)

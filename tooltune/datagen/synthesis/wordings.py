@@ -12,8 +12,8 @@ from tooltune.datagen.synthesis.seeds import Seeds
 from tooltune.datagen.synthesis.teacher import Asking, Teacher, ask_for_value
 from tooltune.datagen.synthesis.text import identifiers, leaves, spoken, telling, without
 from tooltune.datagen.synthesis.toolbox import Toolbox
-from tooltune.similarity import OverlapIndex
 from tooltune.trace import Tool
+from tooltune.utils.similarity import OverlapIndex
 
 _PROPOSALS = 3
 # Words of its own that a weak teacher may put into a goal. With more, it describes some other tool.

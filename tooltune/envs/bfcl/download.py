@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 from tooltune.errors import UsageError
-from tooltune.files import atomic_file, cache_dir, file_digest
+from tooltune.utils.files import atomic_file, cache_dir, file_digest
 
 log = logging.getLogger(__name__)
 

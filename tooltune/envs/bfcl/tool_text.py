@@ -2,9 +2,9 @@
 
 import json
 
-from tooltune.files import dumps
 from tooltune.schema import normalise_parameters
 from tooltune.trace import Json, Tool
+from tooltune.utils.files import dumps
 
 _SYNTAX = {"Python": "Python 3", "Java": "Java 8 SDK", "JavaScript": "JavaScript"}
 _LISTS = {"Java": ("Array", "ArrayList"), "JavaScript": ("array",)}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from tooltune.envs.scorers import outcomes
 from tooltune.envs.scorers.facts import replaced_facts
 from tooltune.envs.scorers.values import Given
-from tooltune.files import dumps
 from tooltune.tools.results import is_error, not_done, parsed
 from tooltune.trace import Tool, Turn, to_messages
+from tooltune.utils.files import dumps
 
 # A word with a capital, where English has the name of a person or a thing.
 _NAME = re.compile(r"\b[a-z]+ ([A-Z][a-z]+)\b(?! [A-Z])|\b([A-Z][a-z]+)['’]s\b")

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from tooltune.envs.scorers import outcomes
 from tooltune.envs.scorers.mentions import mentions
-from tooltune.similarity import words
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Turn
+from tooltune.utils.similarity import words
 
 _STEM = 4
 # A state may be told in many ways, and a name or a code in one.

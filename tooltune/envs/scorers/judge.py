@@ -8,11 +8,11 @@ from typing import Any
 
 from tooltune.envs.rollout import Episode
 from tooltune.envs.verdicts import BROKEN_RULE, UNTRUE_ANSWER, Mistake, Verdict, Violation
-from tooltune.files import dumps
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Request, Sampling
 from tooltune.schema import violation
 from tooltune.trace import Json, Reply, Turn
+from tooltune.utils.files import dumps
 
 # Enough for a model that reasons first.
 _NEW_TOKENS = 2048

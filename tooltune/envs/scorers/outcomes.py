@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 
-from tooltune.similarity import words
+from tooltune.utils.similarity import words
 
 _QUESTION_MARKS = ("?", "？", "؟")
 _SENTENCE = re.compile(r"(?:[^.!?？؟。\n]|\.(?=\S))+[.!?？؟。]*")

@@ -9,9 +9,9 @@ from itertools import combinations
 from typing import Any
 
 from tooltune.envs.scorers.mentions import Mention, mentions
-from tooltune.files import dumps
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Tool, Turn
+from tooltune.utils.files import dumps
 
 # Among more numbers than this, nearly any figure is the sum of some two.
 _MOST_TO_COMBINE = 24

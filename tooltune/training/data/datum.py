@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tooltune.files import digest
 from tooltune.trace import Trace
+from tooltune.utils.files import digest
 
 
 @dataclass(frozen=True, eq=False)

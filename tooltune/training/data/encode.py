@@ -14,12 +14,12 @@ from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
 from tooltune.envs import bfcl
 from tooltune.evaluation.seen import request_keys
-from tooltune.files import file_digest
 from tooltune.formats.base import Format
 from tooltune.messages.faults import Dropped
 from tooltune.trace import Json, Trace
 from tooltune.training.data.datum import Example, Step, group_of, join_steps
 from tooltune.training.data.tokenize import tokenise
+from tooltune.utils.files import file_digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

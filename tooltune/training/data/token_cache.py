@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tooltune.files import atomic_file
 from tooltune.training.data.datum import Step
+from tooltune.utils.files import atomic_file
 
 log = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ import joblib
 import numpy as np
 
 from tooltune import formats
-from tooltune.files import cache_dir, digest, file_digest
 from tooltune.formats.base import Format
-from tooltune.progress import shown
 from tooltune.trace import Trace
 from tooltune.training.data import render, token_cache
 from tooltune.training.data.datum import Step
 from tooltune.training.data.pieces import PieceTokenizer
+from tooltune.utils.files import cache_dir, digest, file_digest
+from tooltune.utils.progress import shown
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

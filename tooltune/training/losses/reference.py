@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from tooltune import progress
 from tooltune.errors import UsageError
-from tooltune.files import atomic_file, read_json, write_json
 from tooltune.ranks import Ranks
 from tooltune.training.data.batching import Updates
 from tooltune.training.data.datum import Datum, Example, TopTokens, datums_of
 from tooltune.training.prefix_tree.forward import Forward, Prediction
+from tooltune.utils import progress
+from tooltune.utils.files import atomic_file, read_json, write_json
 
 T = TypeVar("T")
 

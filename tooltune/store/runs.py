@@ -11,9 +11,9 @@ from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
 from tooltune.errors import Stopped, UsageError, first_line
-from tooltune.files import read_json, write_json, write_text
-from tooltune.records import FORMAT_VERSION, EvalRecord, RunRecord, Status
+from tooltune.store.records import FORMAT_VERSION, EvalRecord, RunRecord, Status
 from tooltune.trace import Json
+from tooltune.utils.files import read_json, write_json, write_text
 
 RECORD = "metrics.json"
 SETTINGS = "config.yaml"
