@@ -7,8 +7,8 @@ import pytest
 
 from tests import shop, standins, tiny
 from tests.shop import BUY, Scripted, call, say
-from tests.test_executor import good_model, http_server
 from tests.tiny import calls, user
+from tests.tools.test_executor import good_model, http_server
 from tooltune.data_prep.tool_lists import executor_for
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import shop, standins, tiny
-from tests.test_executor import good_model
+from tests.tools.test_executor import good_model
 from tooltune.envs.scorers.judge import rules_of
 from tooltune.envs.scorers.known_cases import KNOWN_CASES
 from tooltune.trace import Turn

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from tests import templates, tiny
 from tests.exporting import families
-from tests.test_families import ARGUMENTS, SHIP, with_types
+from tests.formats.test_families import ARGUMENTS, SHIP, with_types
 from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError

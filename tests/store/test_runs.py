@@ -20,7 +20,7 @@ from tooltune.store.runs import Run
 from tooltune.training.trainer import TreeTrainer
 from tooltune.utils import files
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 STORED = [*ROOT.glob("recipes/results/**/metrics.json"), *ROOT.glob("tests/fixtures/v1/**/metrics.json")]
 
 

@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests import tiny
+from tests.e2e.test_released import FROZEN as FIRST_RELEASE
+from tests.e2e.test_released import assert_holds
 from tests.teacher import Teacher
-from tests.test_released import FROZEN as FIRST_RELEASE
-from tests.test_released import assert_holds
 
-FROZEN = Path(__file__).parent / "fixtures/v1-edition2"
+FROZEN = Path(__file__).parents[1] / "fixtures/v1-edition2"
 TASKS = ["eval.tasks=lessons.jsonl", "eval.path=lessons.jsonl", "eval.max_new_tokens=80"]
 
 

@@ -268,7 +268,7 @@ def test_tools_can_be_trained_on_as_ollama_gives_them(target):
 
 @pytest.mark.parametrize("source", ["finished/adapter", "hybrid", "native"])
 def test_a_first_edition_adapter_has_a_portable_template_with_the_same_prompts(source):
-    folder = Path(__file__).parent / "fixtures/v1" / source
+    folder = Path(__file__).parents[1] / "fixtures/v1" / source
     card = json.loads((folder / "tooltune.json").read_text())
     fmt = make_format(card["target"]["name"], card["target"]["trigger"], Frame.from_json(card["frame"]))
     assert fmt.chat_template == (folder / "chat_template.jinja").read_text()

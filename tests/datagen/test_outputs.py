@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from tests import shop, tiny
+from tests.datagen.test_sample import RIGHT, lessons_of
 from tests.shop import say
 from tests.teacher import Teacher
-from tests.test_sample import RIGHT, lessons_of
 from tooltune.inference.local import LocalPolicy
 
 GARDEN = Path(__file__).parents[1] / "fixtures/v1-edition2/garden.py"

@@ -14,7 +14,7 @@ from tooltune.config import Config, StudyRun, ToolformerRun, checked
 from tooltune.study import plan
 from tooltune.training.args import lora_config, trainer_args
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 COMMANDS = [
     "generate",
     "train",

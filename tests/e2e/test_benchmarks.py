@@ -38,7 +38,7 @@ def test_the_gpu_check_and_training_need_no_library_of_servers_or_endpoints():
     absent = "import sys; sys.modules.update(dict.fromkeys(['dotenv', 'ijson', 'mcp', 'openai']))"
     program = f"{absent}; import benchmarks.gpu_check, tooltune.cli.jobs, tooltune.training.train"
     done = subprocess.run(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[1], capture_output=True, text=True
+        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
 

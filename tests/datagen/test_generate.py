@@ -299,7 +299,7 @@ def test_the_model_card_names_the_teacher_as_text(generate, cli, model):
 
 
 def test_the_example_server_and_its_seeds_give_traces_for_each_tool_in_the_ways_of_users(generate):
-    examples = Path(__file__).parents[1] / "examples"
+    examples = Path(__file__).parents[2] / "examples"
     generate("--seeds", str(examples / "bikes-seeds.jsonl"), "-n", "90", tools=str(examples / "bikes.py"))
     rows = tiny.read("out.jsonl")
     called = {call["name"] for row in rows for call in calls_in(row)}

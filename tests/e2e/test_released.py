@@ -19,7 +19,7 @@ from tests import tiny
 from tooltune.cli import parser
 from tooltune.config import flatten
 
-FROZEN = Path(__file__).parent / "fixtures/v1"
+FROZEN = Path(__file__).parents[1] / "fixtures/v1"
 INTERFACE = json.loads((FROZEN / "interface.json").read_text())
 OWN = ["eval.path=lessons.jsonl", "eval.max_new_tokens=80"]
 ADAPTERS = ["finished", "hybrid", "native"]
