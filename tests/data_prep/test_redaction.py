@@ -69,7 +69,7 @@ def test_a_credential_is_replaced_wherever_it_stands(read, said, key):
 
 def test_a_key_in_a_schemas_examples_goes_and_the_summary_counts_it(cli):
     tiny.write("in.jsonl", [giving("api_key", "x", {"type": "string", "examples": [RANDOM]})])
-    assert "Redacted API keys in 1 records." in cli("convert", "in.jsonl", "-o", "out.jsonl").out
+    assert "\nRedacted secrets in 1 records.\n" in cli("convert", "in.jsonl", "-o", "out.jsonl").out
     assert RANDOM not in str(tiny.read("out.jsonl"))
     cli("convert", "in.jsonl", "-o", "out.jsonl", "--keep-keys")
     assert RANDOM in str(tiny.read("out.jsonl"))

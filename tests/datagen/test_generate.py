@@ -160,7 +160,10 @@ def test_seeds_give_the_system_prompt_the_results_and_the_habits_of_users(genera
     ],
 )
 def test_words_that_do_not_fit_the_plan_are_rejected_with_the_reason(generate, job, spoil, reason):
-    teacher = Teacher(lambda asked, text: spoil(text) if asked == job and len(teacher.bodies) < 100 else text)
+    def answer(asked, text):  # A failure is rare, and may not come among the first requests.
+        return spoil(text) if asked == job and (job == "failure" or len(teacher.bodies) < 100) else text
+
+    teacher = Teacher(answer)
     result = generate(teacher=teacher)
     count = [row["reason"] for row in tiny.read("out.rejects.jsonl") if row["detail"]].count(reason)
     counted = re.search(rf"{reason} .*?(-\d+) +(-?\d+)", result.out, re.DOTALL)

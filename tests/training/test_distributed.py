@@ -13,10 +13,12 @@ def with_fsdp(*words, **env):
     return forked.run(*words, ranks=2, program=program, **env)
 
 
-def assert_same_adapters(first, second):
+def assert_same_adapters(first, second, start=None, tolerance=1e-3):
+    """Runs that went on from an adapter are compared by their change from it, which is small beside the weights."""
     one, two = tiny.weights(first), tiny.weights(second)
     assert one.keys() == two.keys()
-    assert all((one[name] - two[name]).norm() <= 1e-3 * one[name].norm() for name in one)
+    before = tiny.weights(start) if start else dict.fromkeys(one, 0)
+    assert all((one[name] - two[name]).norm() <= tolerance * (one[name] - before[name]).norm() for name in one)
 
 
 def predictions(run):

@@ -159,13 +159,13 @@ def test_a_killed_run_resumes_to_the_same_weights_and_exports(cli, dpo, tuned, m
     assert "**Method:** DPO" in Path("out/README.md").read_text()
 
 
-def test_two_ranks_give_the_adapter_of_one_process(cli, dpo, tmp_path):
+def test_two_ranks_give_the_adapter_of_one_process(cli, dpo, tuned, tmp_path):
     settings = [*dpo, "sharing.token_budget=100", "trainer.loss_type=[sigmoid,sft]"]
     cli(*settings, "trainer.per_device_train_batch_size=4", "output_dir=one")
     forked.run(*settings, "output_dir=ddp", cwd=tmp_path, ranks=2)
     with_fsdp(*settings, "output_dir=fsdp")
-    assert_same_adapters("one", "ddp")
-    assert_same_adapters("one", "fsdp")
+    assert_same_adapters("one", "ddp", tuned, 1e-2)
+    assert_same_adapters("one", "fsdp", tuned, 1e-2)
 
 
 def test_a_quantised_model_is_swept_and_scored_each_epoch(cli, quick, lessons, tmp_path):

@@ -71,7 +71,7 @@ def convert(arguments: argparse.Namespace) -> None:
     )
     report = converting.convert(sources, outputs, conversion)
     rejects = f" Rejects: {outputs.rejects}." if outputs.rejects.exists() else ""
-    print(data_tables.data_summary(report), f"Wrote {outputs.rows}.{rejects}")
+    print(data_tables.data_summary(report), f"Wrote {outputs.rows}.{rejects}", sep="\n")
 
 
 def inspect(arguments: argparse.Namespace) -> None:

@@ -4,20 +4,20 @@ from tooltune.trace import Json
 
 
 def data_summary(report: Json) -> str:
-    """One line: what was read, kept, dropped and redacted, what was not read, and what the data would teach wrongly."""
-    sentences = [
+    """A line each for what was kept, dropped, redacted and not read, and then for each warning."""
+    lines = [
         f"Read {report['read']} records and kept {report['kept']}: {report['traces']} traces, {report['steps']} steps."
     ]
     if report["dropped"]:
-        sentences.append(f"Dropped: {_listed(report['dropped'])}.")
+        lines.append(f"Dropped: {_listed(report['dropped'])}.")
     if report["steps_dropped"] and report["steps_dropped"] != report["dropped"]:
-        sentences.append(f"Steps not trained: {_listed(report['steps_dropped'])}.")
+        lines.append(f"Steps not trained: {_listed(report['steps_dropped'])}.")
     if redacted := report["repaired"].get("api_key_redacted"):
-        sentences.append(f"Redacted API keys in {redacted} records.")
+        lines.append(f"Redacted secrets in {redacted} records.")
     # A report of the first release has neither of these.
-    sentences += report.get("notes", ())
-    sentences += [f"Warning: {warning}" for warning in report.get("warnings", ())]
-    return " ".join(sentences)
+    lines += report.get("notes", ())
+    lines += [f"Warning: {warning}" for warning in report.get("warnings", ())]
+    return "\n".join(lines)
 
 
 def _listed(counts: dict[str, int]) -> str:

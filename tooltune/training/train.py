@@ -70,7 +70,7 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] | None 
 
         facts = ranks.once(lambda: _facts(config, sources, setup, data, traces_per_step))
         run = ranks.once(lambda: resume.open_run(config, facts, claim))
-        log.info("%s The run folder is %s.", data_tables.data_summary(data.report), run.path)
+        log.info("%s\nThe run folder is %s.", data_tables.data_summary(data.report), run.path)
         with running("train", config, setup, ranks, run) as job:
             ranks.once(lambda: kept_rows.keep(config, run.path))
             ranks.once(lambda: _write_data_files(run, data, rejects))
