@@ -37,7 +37,7 @@ def updates_for(tokens: float, start: str, data: str, batch: int) -> int:
     dataset = encode_sources(resolve(data), DataConfig(), Encoding(fmt, tokenizer, 4096), seed=0).dataset
     updates = likely_updates(dataset, batch, 0, SharingConfig(), torch.device("cpu"))
     epochs = (replace(updates, epoch=epoch) for epoch in range(math.ceil(tokens)))
-    totals = accumulate(updates.passes(update).computed_tokens for epoch in epochs for update in epoch.order())
+    totals = accumulate(batch["update"].computed_tokens for epoch in epochs for batch in epoch)
     below = list(takewhile(lambda total: total < tokens, totals))
     is_closer_below = below and tokens - below[-1] < below[-1] / len(below) / 2
     return len(below) if is_closer_below else len(below) + 1

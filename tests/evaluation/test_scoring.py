@@ -70,7 +70,7 @@ def test_broken_output_passes_irrelevance_only_officially(cli):
         (False, False, "needless call"),
         (True, True, None),
     ]
-    assert "75.0" in out and "50.0" in out and "BFCL V4, test split" in out
+    assert "75.0" in out and "50.0" in out and "BFCL V4, all split" in out
 
 
 @pytest.mark.parametrize(

@@ -98,4 +98,4 @@ def test_fsdp2_trains_in_bf16_after_the_retention_check_has_run_the_model(cli, q
     scoring = ["eval.enabled=false", "eval.retention=true", "eval.max_new_tokens=2"]
     with_fsdp("train", *settings, *scoring, "output_dir=run")
     found = tiny.metrics("run")
-    assert found["status"] == "finished" and found["retention"] and not found["scoring_failures"]
+    assert found["status"] == "finished" and found["retention"] and "scoring_failures" not in found

@@ -113,7 +113,7 @@ class Session:
             result = self._connection(provider).call(Call(call.name, VAULT.reveal(call.arguments)))
         except ToolsBroke as broke:
             self.close()
-            raise ToolsBroke(VAULT.hide(str(broke))) from None
+            raise type(broke)(VAULT.hide(str(broke))) from None
         if len(result.text) > MAX_TEXT_CHARS:
             return error_result(f"too_long: {len(result.text):,} characters, over the limit of {MAX_TEXT_CHARS:,}")
         return Result(VAULT.hide(result.text, self._executor.tools), result.failed)
