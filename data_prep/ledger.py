@@ -42,6 +42,7 @@ MENDS = {
     ),
     "forced_choice": "Such a reply shows no choice of the model's. To train on it anyway, take tool_choice out.",
     "no_content": "Export the model calls with their messages. The logger may have to be told to capture them.",
+    "not_text": "tooltune trains on text only. Take images, sound and files out of the messages.",
     "not_a_pair": "method=dpo needs rows with chosen and rejected, such as `tooltune sample --pairs` writes.",
     "unknown_format": "docs/data.md lists the formats that tooltune reads.",
     "not_a_model_call": "Export the spans or runs of the model's own calls.",
@@ -226,8 +227,10 @@ class Ledger:
             return
         if not self.read:
             raise UsageError("The input holds no records. Give a file of tool-use conversations.")
-        # Most spans of a trace are not a model's, and the cause lies with those that are.
-        reason, count = max(self.dropped.items(), key=lambda each: (each[0] != "not_a_model_call", each[1]))
+        # Most spans of a trace are not a model's, or repeat one. The cause lies with the others.
+        reason, count = max(
+            self.dropped.items(), key=lambda each: (each[0] not in ("not_a_model_call", "duplicate"), each[1])
+        )
         mend = MENDS.get(reason, "Check that this is the file you meant, and that it is whole.")
         message = f"No record is left of {self.read}: {count} were {reason} ({self.examples[reason]}). {mend}"
         raise NothingKept(message, self.report())

@@ -126,11 +126,13 @@ def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record,
     if len(logged) == 1:
         return list(logged)
     replies: dict[Any, dict[str, Turn]] = {}
+    replied: set[tuple[str | None, str]] = set()
     for _, exchange in logged:
         for place in exchange.own:
             turn = exchange.trace.turns[place]
             for call_id in exchange.ids.get(place, ()):
                 replies.setdefault(_step_key(exchange, place, call_id), {})[_said(turn)] = turn
+                replied.add((call_id, _said(turn)))
     mended = []
     for record, exchange in logged:
         turns = list(exchange.trace.turns)
@@ -141,6 +143,9 @@ def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record,
                 if true is not turns[place]:
                     record.repairs.add("history_differs_from_reply")
                     turns[place] = true
+            if place < exchange.own[0] and ids[0] and (ids[0], _said(turns[place])) in replied:
+                # Its own request teaches it. Here a client may have trimmed the history before it.
+                turns[place] = replace(turns[place], weight=0)
         if any(map(operator.is_not, turns, exchange.trace.turns)):
             exchange = replace(exchange, trace=replace(exchange.trace, turns=tuple(turns)))
         mended.append((record, exchange))

@@ -194,3 +194,16 @@ def test_inspect_drafts_the_tools_of_a_log_that_has_none(cli):
     assert drafted["function"]["parameters"]["properties"] == {"item": {"type": "string"}}
     assert "kept 1" in cli("convert", "log.jsonl", "-o", "out.jsonl", "--tools", "tools.json").out
     assert "exists" in cli("inspect", "log.jsonl", "--draft-tools", "tools.json", code=2).err
+
+
+def test_atif_steps_after_a_handoff_are_not_trained_on_a_context_that_the_model_no_longer_had(read):
+    summary = {"results": [{"subagent_trajectory_ref": [{"trajectory_path": "summary.json"}]}]}
+    (found,), report = read(
+        atif(*ATIF[:2], {"source": "system", "message": "Summed up.", "observation": summary}, ATIF[2])
+    )
+    assert [found.turns[place] for place in found.targets] == [TURNS[1]] and report["repaired"]["step_not_trained"]
+
+
+def test_an_atif_agent_that_acts_only_in_words_is_refused_for_that(read):
+    in_words = {"source": "agent", "message": "ls", "observation": {"results": [{"content": "bolts.txt"}]}}
+    assert read(atif(*ATIF), atif(ATIF[0], in_words))[1]["dropped"] == {"call_as_text": 1}

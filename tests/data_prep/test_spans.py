@@ -355,3 +355,36 @@ def test_parallel_calls_that_are_sent_back_one_by_one_as_text_are_trained_as_the
 def test_a_model_call_that_cannot_be_used_is_refused_for_its_true_reason(read, row, reason, said):
     _, report = read(row)
     assert report["dropped"] == {reason: 1} and said in report["examples"][reason]
+
+
+def rounds():
+    """Two rounds of calls and an answer, as the messages of the last request and its reply."""
+    again = says(None, tool_calls=[call(key="second", item="nut")])
+    return [ASKS, CALLS, RETURNS, again, {"role": "tool", "tool_call_id": "second", "content": "7"}, ANSWERS]
+
+
+def without(attributes, *starts):
+    return {key: value for key, value in attributes.items() if not key.startswith(starts)}
+
+
+def test_calls_that_leave_gaps_in_a_history_come_from_the_replies_that_made_them(read):
+    said = rounds()
+    lost = ("llm.input_messages.1.", "llm.input_messages.3.")
+    spans = [span(str(n), without(openinference(said[:n], said[n]), *lost), start_time=str(n)) for n in (1, 3, 5)]
+    (found,), _ = read(*spans)
+    assert [turn.role for turn in found.turns] == [each["role"] for each in said] and found.targets == [1, 3, 5]
+
+
+@pytest.mark.parametrize("lost", ["llm.input_messages.0.", "llm.input_messages.2.", "llm.output_messages.0."])
+def test_a_span_that_a_limit_on_attributes_has_cut_is_dropped(read, lost):
+    attributes = openinference([ASKS, says("Which?"), ASKS | {"content": "M8"}, says("Sure?"), ASKS], says("Well,"))
+    attributes |= {"llm.output_messages.1.message.role": "assistant", "llm.output_messages.1.message.content": "no."}
+    _, report = read(span("whole", openinference([ASKS], CALLS)), span("cut", without(attributes, lost)))
+    assert report["dropped"] == {"missing_history": 1}
+
+
+def test_a_step_is_not_trained_again_where_a_client_has_trimmed_the_history_before_it(read):
+    said = rounds()
+    requests = [(said[:1], said[1]), (said[:3], said[3]), ([ASKS, *said[3:5]], said[5])]
+    _, report = read(*(span(str(n), gen_ai(*each), start_time=str(n)) for n, each in enumerate(requests)))
+    assert (report["traces"], report["steps"]) == (2, 3)

@@ -129,7 +129,7 @@ def _leave_wrappers_out(calls: list[_ModelCall], by_id: dict[str, Span]) -> None
         if is_one_call and not call.fault and (unread or (call.calls and not any(each.calls for each in inner))):
             for each in inner:
                 each.left_out = Dropped("duplicate", "the span around it has the same call")
-        elif inner:
+        elif inner and not (is_one_call and unread):  # Where neither can be read, each keeps its own reason.
             call.left_out = _WRAPS
 
 
@@ -140,6 +140,7 @@ def _restore_history(call: _ModelCall, earlier: list[_ModelCall], tool_spans: li
     sound = [each for each in reversed(earlier) if not each.fault]
     if isinstance(call.body, Body):
         new = _unanswering(call.body.messages)
+        new = _without_earlier_results(new, next((each for each in sound if each.calls), None))
         ids = {result.call_id for message in new for result in message.content.results} - {None, ""}
         fitting = (each for each in sound if new and ids <= {logged.id for logged in each.calls} and each.calls)
         previous = next((each for each in fitting if ids or _asked(each.body) == _asked(call.body)), None)
@@ -165,6 +166,15 @@ def _unanswering(messages: list[Message]) -> list[Message]:
     while start and messages[start - 1].content.results:
         start -= 1
     return [] if start and messages[start - 1].content.calls else messages[start:]
+
+
+def _without_earlier_results(results: list[Message], previous: _ModelCall | None) -> list[Message]:
+    """Where a request has lost the calls of several rounds, the results of all those rounds stand together."""
+    if previous is None or not isinstance(previous.body, Body) or len(results) <= len(previous.calls):
+        return results
+    earlier = results[: -len(previous.calls)]
+    known = [message for message in previous.body.messages if message.content.results]
+    return results[len(earlier) :] if known[-len(earlier) :] == earlier else results
 
 
 def _asked(body: Body | Dropped) -> list[list[str]]:

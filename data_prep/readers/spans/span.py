@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal
 
 from tooltune.messages.faults import BadRecord
@@ -91,6 +92,14 @@ def indexed(attributes: Json, prefix: str) -> list[Json]:
             number, _, rest = key[len(prefix) + 1 :].partition(".")
             if number.isdecimal() and rest:
                 items.setdefault(int(number), {})[rest] = value
-    if items and max(items) - min(items) >= len(items):
+    # A limit drops the oldest attributes first. Only OpenInference is sure to count from 0.
+    lost_its_start = min(items, default=0) > (0 if prefix.startswith("llm.") else 1) and "." in prefix
+    after_gaps = [number for before, number in pairwise(sorted(items)) if number > before + 1]
+    # A message of calls alone may have no attribute at all. The reply that made them is found later.
+    if lost_its_start or not all(number - 2 in items and _is_result(items[number]) for number in after_gaps):
         raise BadRecord("missing_history", f"{prefix} has gaps, as a limit on the number of attributes leaves them")
     return [items[number] for number in sorted(items)]
+
+
+def _is_result(message: Json) -> bool:
+    return "tool" in (message.get("role"), message.get("message.role"))
