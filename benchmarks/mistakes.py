@@ -28,7 +28,7 @@ from tooltune.settings import merged
 from tooltune.store.runs import Run, is_run
 from tooltune.trace import Json
 from tooltune.training.data.encode import Encoding, encode_sources
-from tooltune.training.dry_run import likely_updates
+from tooltune.training.estimate import likely_updates
 
 
 def updates_for(tokens: float, start: str, data: str, batch: int) -> int:
@@ -48,6 +48,7 @@ def train(folder: Path, start: str, dtype: str, settings: Json) -> Run:
     if not (is_run(folder) and Run.open(folder).record.status == "finished"):
         place = {"resume" if is_run(folder) else "output_dir": str(folder)}
         common = {"model": {"adapter": start, "dtype": dtype}, "eval": {"enabled": False, "retention": True}}
+        common["data"] = {"replay": 0}  # The arms are compared at equal tokens of their own data.
         tooltune.train(**merged(settings, common), **place)
     return Run.open(folder)
 

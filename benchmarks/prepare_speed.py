@@ -39,7 +39,7 @@ def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
     from tooltune.envs.bfcl import download
     from tooltune.inference.adapters import ModelSpec
     from tooltune.inference.tokenizers import load_format
-    from tooltune.training import preview
+    from tooltune.training.data import preview
     from tooltune.training.data.encode import Encoding, encode_sources
 
     tokenizer, fmt = load_format(ModelSpec(ModelConfig(MODEL), TargetConfig()))

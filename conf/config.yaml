@@ -2,9 +2,9 @@
 # The groups state only what differs.
 defaults:
   - tooltune_defaults
-  - model: smollm2-135m
+  - model: null
   - data: default
-  - target: json
+  - target: null
   - lora: default
   - trainer: default
   - eval: bfcl

@@ -1,11 +1,13 @@
 # json against hybrid targets, free and guided, on BFCL V2. Run it with `tooltune study`.
 model: smollm2-135m-base
+target: json
 data:
   path:
     - {path: data/toolbench/answer, license: Apache-2.0}
     - synth:toolbench:300
 trainer:
   num_train_epochs: 1
+  per_device_train_batch_size: 4
   learning_rate: 1.0e-3
   logging_steps: 10
 eval:

@@ -1,4 +1,4 @@
-# Searches the learning rate with Optuna, for the best dev score. Pass data.path.
+# Searches the learning rate with Optuna, for the best validation score. Pass data.path.
 hydra/sweeper: optuna
 hydra:
   mode: MULTIRUN
@@ -10,5 +10,7 @@ hydra:
       seed: 0
     params:
       trainer.learning_rate: tag(log, interval(5e-5, 2e-3))
+data:
+  validation: 0.2
 eval:
-  final: false
+  retention: false

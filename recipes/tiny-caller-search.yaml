@@ -1,9 +1,12 @@
 # Short trials of data mixes and LoRA settings for tiny-caller, on the dev split. Run it with `tooltune study`.
+model: smollm2-135m
+target: json
 data:
   path: ["synth:traces:310"]
   augment: {off_topic: 0.25}
 lora: {r: 32, lora_alpha: 32}
 trainer:
+  per_device_train_batch_size: 4
   num_train_epochs: 1
   learning_rate: 1.0e-3
   max_length: 640

@@ -1,5 +1,6 @@
 # Teaches a model that cannot call tools to do so, from real and synthetic traces, on two CPU cores.
 model: smollm2-360m
+target: json
 data:
   path:
     - synth:decisions:740

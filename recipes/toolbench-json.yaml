@@ -1,5 +1,6 @@
 # The full ToolBench release with pure-JSON targets, on one GPU.
 model: qwen3-1.7b
+target: json
 trainer: gpu
 data:
   path:

@@ -95,7 +95,9 @@ def tuned(once, model, lessons):
 @pytest.fixture
 def quick(model, lessons):
     """The overrides for a training run of a few seconds."""
-    return [f"model.name={model}", f"data.path={lessons}", "data.decontaminate=false", "eval.max_new_tokens=12"]
+    data = [f"data.path={lessons}", "data.decontaminate=false", "data.validation=0"]
+    length = ["trainer.num_train_epochs=2", "trainer.per_device_train_batch_size=4"]
+    return [f"model.name={model}", *data, *length, "eval.max_new_tokens=12"]
 
 
 def pytest_runtest_setup(item):

@@ -7,6 +7,9 @@ from typing import Any, TypeVar, cast
 
 from tooltune.errors import UsageError, did_you_mean, first_line
 
+# As a value, it has the setting chosen from the data and the model.
+AUTO = "auto"
+
 
 def _check(condition: bool, message: str) -> None:
     if not condition:
@@ -22,9 +25,14 @@ def _positive(**values: float | None) -> None:
         _check(value is None or value > 0, f"{key.replace('__', '.')}={value} is too small. Give a value above 0.")
 
 
+def _share_or_auto(key: str, value: object) -> None:
+    is_share = type(value) in (int, float) and 0 <= cast(float, value) < 1
+    _check(is_share or value == AUTO, f"{key} is a share. Give auto, or 0 or more and less than 1.")
+
+
 @dataclass
 class ModelConfig:
-    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    name: str = "ibm-granite/granite-4.0-350m"
     revision: str | None = None
     bits: int | None = None
     dtype: str = "auto"
@@ -70,16 +78,17 @@ class DataConfig:
     keep_retries: bool = False
     redact: bool = True
     decontaminate: bool = True
-    validation: float = 0.0
+    # These two are shares or `AUTO`, which is their default in training.
+    validation: Any = 0.0
     hold_out_tools: bool = False
-    replay: float = 0.0
+    replay: Any = 0.0
     filters: Filters = field(default_factory=Filters)
     augment: Augment = field(default_factory=Augment)
 
     def __post_init__(self) -> None:
         _positive(data__limit=self.limit)
-        _check(0 <= self.validation < 1, "data.validation is a share. Give 0 or more, and less than 1.")
-        _check(0 <= self.replay < 1, "data.replay is a share of the mix. Give 0 or more, and less than 1.")
+        _share_or_auto("data.validation", self.validation)
+        _share_or_auto("data.replay", self.replay)
 
 
 @dataclass
@@ -110,15 +119,14 @@ class SharingConfig:
 
 @dataclass
 class KlConfig:
-    """The KL term that holds the model near the one that it started from. A `weight` of 0 leaves it out."""
+    """The KL term that holds the model near the one that it started from: on `data.replay=auto`, or on all data."""
 
-    weight: float = 0.0
+    weight: float = 1.0
     top_k: int = 16
-    data: str = "all"
+    data: str = "replay"
 
     def __post_init__(self) -> None:
-        _check(self.weight >= 0, "kl.weight is negative. Give 0 or more.")
-        _positive(kl__top_k=self.top_k)
+        _positive(kl__weight=self.weight, kl__top_k=self.top_k)
         _one_of("kl.data", self.data, "all", "replay")
 
 
@@ -168,6 +176,8 @@ class EvalConfig:
     temperature: float = 0.7
     # None follows `enabled`.
     retention: bool | None = None
+    # Items of each BFCL category in the retention check.
+    retention_size: int = 16
     guided: Any = "off"
     shots: int = 0
     shots_path: Any = None
@@ -187,7 +197,7 @@ class EvalConfig:
         _check(not self.shots or bool(self.shots_path), "eval.shots needs examples. Pass eval.shots_path=FILE.")
         _positive(eval__max_new_tokens=self.max_new_tokens, eval__batch_size=self.batch_size)
         _positive(eval__attempts=self.attempts, eval__temperature=self.temperature)
-        _positive(eval__tool_timeout=self.tool_timeout)
+        _positive(eval__tool_timeout=self.tool_timeout, eval__retention_size=self.retention_size)
         _one_of("eval.user", self.user, "scripted", "simulated")
         _one_of("eval.prompt", self.prompt, "tooltune", "leaderboard")
         for_tasks = self.tools or self.judge or self.attempts > 1
@@ -246,11 +256,11 @@ def _lora_defaults() -> dict[str, Any]:
 
 def _trainer_defaults() -> dict[str, Any]:
     return {
-        "num_train_epochs": 2,
+        "num_train_epochs": AUTO,
         "learning_rate": 4e-4,
         "lr_scheduler_type": "cosine",
         "warmup_steps": 0.05,
-        "per_device_train_batch_size": 4,
+        "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 1,
         "max_length": None,
         "logging_steps": 5,
@@ -262,8 +272,8 @@ def _trainer_defaults() -> dict[str, Any]:
 @dataclass
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
-    data: DataConfig = field(default_factory=DataConfig)
-    target: TargetConfig = field(default_factory=TargetConfig)
+    data: DataConfig = field(default_factory=lambda: DataConfig(validation=AUTO, replay=AUTO))
+    target: TargetConfig = field(default_factory=lambda: TargetConfig(AUTO))
     lora: dict[str, Any] = field(default_factory=_lora_defaults)
     trainer: dict[str, Any] = field(default_factory=_trainer_defaults)
     sharing: SharingConfig = field(default_factory=SharingConfig)
@@ -279,17 +289,20 @@ class Config:
     def __post_init__(self) -> None:
         _check(0 <= self.seed < 2**32, "seed must be from 0 to 4294967295.")
         _one_of("method", self.method, "sft", "dpo")
-        adds_traces = self.data.replay or self.data.augment != Augment()
+        adds_traces = self.data.replay not in (0, AUTO) or self.data.augment != Augment()
         _check(self.method == "sft" or not adds_traces, "data.replay and data.augment make no pairs. Leave them out.")
-        on_replay = self.kl.data == "replay"
-        _check(
-            not on_replay or bool(self.kl.weight and self.data.replay),
-            "kl.data=replay needs kl.weight and data.replay.",
-        )
 
 
 @dataclass
 class ToolformerRun(Config):
+    """It trains on plain text, so nothing is held out, replayed or sized from traces."""
+
+    model: ModelConfig = field(default_factory=lambda: ModelConfig("HuggingFaceTB/SmolLM2-135M"))
+    data: DataConfig = field(default_factory=DataConfig)
+    target: TargetConfig = field(default_factory=TargetConfig)
+    trainer: dict[str, Any] = field(
+        default_factory=lambda: _trainer_defaults() | {"num_train_epochs": 2, "per_device_train_batch_size": 4}
+    )
     toolformer: ToolformerConfig = field(default_factory=ToolformerConfig)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, groupby
 from random import Random
 
 from tooltune.data_prep.synth.catalogue import Entry, Variant, entries, sentence
@@ -40,6 +40,15 @@ _ABOUT_A_NAME = ["Where does the name {} come from?", "Who has written most abou
 NO_FIT = "no_fit"
 _NO_CALL = Turn("assistant", thought="No call is right here, so I answer in words.")
 _NEIGHBOURS = 6
+# The end of the id of a request for an invented tool, made over the user's own.
+OFF_TOPIC = "off_topic"
+_WORDS = {
+    NO_FIT: "I'm sorry, but I cannot do that with these tools.",
+    OFF_TOPIC: "I'm sorry, but I cannot help with that.",
+    "missing": "Could you tell me a little more, please?",
+    "thanks": "You're welcome!",
+    "small_talk": "Hello! How can I help you?",
+}
 
 
 def rehearsals(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
@@ -52,6 +61,28 @@ def rehearsals(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
             traces.append(_chat(own, finished, rng))
         for place, trace in enumerate(traces):
             yield replace(trace, id=f"replay-{number}-{place}-{trace.id}")
+
+
+def answered_rounds(own: Sequence[Trace], seed: int) -> Iterator[list[Trace]]:
+    """The rehearsals of each tool list in turn, with stock words where no call is right. No model is asked."""
+    for name, group in groupby(rehearsals(own, seed), key=round_of):
+        traces = list(group)
+        if own:
+            rng = Random(f"{OFF_TOPIC}:{seed}:{name}")
+            variant = Variant(rng.choice(entries()), rng)
+            host = traces[-1]
+            turns = (*host.system, Turn("user", sentence(variant.request(variant.values()), rng)), _NO_CALL)
+            traces.append(Trace(f"replay-{name}-{len(traces)}-{OFF_TOPIC}", host.tools, turns))
+        yield [_with_words(trace) for trace in traces]
+
+
+def round_of(trace: Trace) -> str:
+    return trace.id.split("-")[1]
+
+
+def _with_words(trace: Trace) -> Trace:
+    *history, reply = trace.turns
+    return replace(trace, turns=(*history, replace(reply, content=_WORDS.get(trace.id.rpartition("-")[2], ""))))
 
 
 def _over_invented_tools(rng: Random) -> Iterator[Trace]:

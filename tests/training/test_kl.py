@@ -78,15 +78,15 @@ def drift(run, model):
 
 def test_the_term_starts_at_zero_and_holds_the_model_near_its_start(cli, settings, model):
     cli(*settings, "output_dir=free")
-    cli(*settings, "kl.weight=20", "kl.top_k=200", "output_dir=held")
+    cli(*settings, "kl.data=all", "kl.weight=20", "kl.top_k=200", "output_dir=held")
     free, held = (tiny.metrics(run)["history"][0]["loss"] for run in ("free", "held"))
     assert held == pytest.approx(free, abs=1e-3)
     assert drift("held", model) < drift("free", model) / 3
 
 
 def test_a_killed_run_reads_its_reference_back_and_ends_the_same(cli, settings, monkeypatch):
-    cli(*settings, "kl.weight=1", "output_dir=whole")
-    forked.run("training_step", "3", "9", *settings, "kl.weight=1", "output_dir=broken", program=INTERRUPTED, code=-9)
+    cli(*settings, "kl.data=all", "output_dir=whole")
+    forked.run("training_step", "3", "9", *settings, "kl.data=all", "output_dir=broken", program=INTERRUPTED, code=-9)
     saved = Path("broken/checkpoints/reference-top.npz")
     saved.rename("aside")
     assert "reference-top.npz is missing" in cli("train", "resume=broken", code=2).err
@@ -94,7 +94,3 @@ def test_a_killed_run_reads_its_reference_back_and_ends_the_same(cli, settings, 
     monkeypatch.delattr(Reference, "_compute")
     cli("train", "resume=broken")
     torch.testing.assert_close(tiny.weights("broken"), tiny.weights("whole"), rtol=0, atol=0)
-
-
-def test_kl_on_replay_needs_replay(cli, settings):
-    assert "needs kl.weight and data.replay" in cli(*settings, "kl.weight=1", "kl.data=replay", code=2).err

@@ -65,11 +65,11 @@ def short(quick, lessons):
 
 def test_a_clear_loss_is_told_in_the_last_lines_the_report_and_the_card(cli, short, able):
     able.forgets = True
-    result = cli(*short, "output_dir=run")
+    result = cli(*short, "data.replay=0", "output_dir=run")
     assert result.err.index("set up to forget") < result.err.index("Step 1 of")
     cli("export", "run", "-o", "out")
     for text in (result.out.splitlines()[-1], Path("run/report.html").read_text(), Path("out/README.md").read_text()):
-        assert "irrelevance from 16 to 0 of 16; thanks from 6 to 0 of 6" in text and "data.replay=0.5" in text
+        assert "irrelevance from 16 to 0 of 16; thanks from 6 to 0 of 6" in text and "data.replay=auto" in text
     metrics = tiny.metrics("run")
     tasks = next(each for each in metrics["evals"] if each["name"] == "tasks-epoch-1")["categories"]["tasks"]
     assert metrics["best"]["score"] == tasks["strict"] / tasks["total"]
@@ -116,7 +116,7 @@ def test_the_check_follows_eval_unless_it_is_set(cli, short, able, settings, che
 
 
 def test_no_rehearsal_is_a_probe_or_a_query_of_bfcl():
-    scored = [item.question for item in retention.benchmark(None, tiny.LESSONS).items]
+    scored = [item.question for item in retention.benchmark(None, tiny.LESSONS, 16).items]
     scored += [query for query in bfcl.queries(None) if len(words(query)) > 2]  # Anyone may say hello.
     rehearsed = [trace.turns[-2].content for trace in islice(rehearsal.rehearsals(tiny.LESSONS, 0), 2000)]
     assert not {tuple(words(text)) for text in scored} & {tuple(words(text)) for text in rehearsed}

@@ -48,8 +48,8 @@ def add_data_commands(commands: Any) -> None:
     command = add_command(commands, "inspect", "data:inspect", "audit the data, and show examples with their labels")
     command.add_argument("--show", type=int, default=0, metavar="N", help="print N examples")
     command.add_argument("--draft-tools", type=Path, metavar="FILE", help="write a tool list for logs that have none")
-    command.add_argument("--target", choices=_TARGETS, default="json")
-    command.add_argument("--model", help="whose tokenizer counts the tokens (default: SmolLM2-135M-Instruct)")
+    command.add_argument("--target", choices=[*_TARGETS, "auto"], default="auto")
+    command.add_argument("--model", help="whose tokenizer counts the tokens (default: granite-4.0-350m)")
     _add_reading(command)
 
     add = add_command(commands, "synth", "data:synth", "write synthetic traces").add_argument

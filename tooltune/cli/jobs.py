@@ -139,7 +139,7 @@ def _recipe(command: str, first: str | None, resumed: str | None) -> Json:
         return recipe
     if resumed and command in ("train", "toolformer"):
         return read_settings(resumed)
-    return {"model": "smollm2-135m-base"} if command == "toolformer" else {}
+    return {}
 
 
 def _sweep(command: Command, recipe: Json, words: list[str], overrides: list[str]) -> None:

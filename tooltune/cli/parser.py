@@ -10,11 +10,12 @@ from tooltune.cli.export import add_export_commands
 from tooltune.cli.teaching_arguments import add_teaching_commands
 
 _KEYS = """main keys:
-  model.name=ID_OR_FOLDER   or a preset: model=smollm2-135m, qwen3-1.7b, llama-3.2-1b, gemma-3-1b, ...
+  model.name=ID_OR_FOLDER   or a preset: model=granite-4.0-350m, qwen3-1.7b, llama-3.2-1b, gemma-3-1b, ...
   model.adapter=RUN         go on from a run, an export or a Hub adapter
   method=sft|dpo            learn from traces, or from preference pairs
   data.path=PATH            a file, folder, glob or Hub dataset, or a [list,of,them]; data.limit=N
-  data.replay=SHARE         mix in examples that keep what the starting model could do
+  data.replay=auto|SHARE    mix in examples that keep what the starting model could do
+  data.validation=auto|SHARE  trainer.num_train_epochs=auto|N
   target=json|hybrid|hermes|native|auto
   lora.*  trainer.*         any option of PEFT's LoraConfig or TRL's SFTConfig or DPOConfig
   eval.categories=[...]  eval.limit=N  eval.split=dev|test|all  eval.guided=off|json|schema

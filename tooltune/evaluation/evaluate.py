@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tooltune import ranks as launch
-from tooltune.config import Config, EndpointConfig, EvalConfig
+from tooltune.config import AUTO, Config, EndpointConfig, EvalConfig
 from tooltune.errors import RunError, UsageError
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
@@ -51,6 +51,8 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     """`chosen` are the keys that the user set, which must agree with an adapter's own."""
     source = source or config.model.adapter
     _refuse_settings(config, source)
+    if config.eval.endpoint.url and config.target.name == AUTO and not {"target", "target.name"} & set(chosen):
+        config = replace(config, target=replace(config.target, name="json"))  # Its model's template cannot be seen.
     ranks = launch.current()
     spec = ranks.each(lambda: adapters.find_as_asked(source, config.model, config.target, chosen))
     spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))

@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 NAME = "retention check"
 _BFCL_CATEGORIES = ["simple_python", "parallel", "irrelevance"]
-_BFCL_ITEMS = 16
 
 
 def _tool(name: str, description: str, **types: str) -> Tool:
@@ -79,11 +78,11 @@ def easy_calls() -> Benchmark:
     return Benchmark("easy calls", "dev", items, steps.judge)
 
 
-def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace]) -> Benchmark:
-    """Without BFCL's data at hand it warns, and has only the probes."""
+def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace], size: int) -> Benchmark:
+    """`size` items of each BFCL category. Without BFCL's data at hand it warns, and has only the probes."""
     items = []
     try:
-        items += bfcl.load(bfcl_dir).benchmark(_BFCL_CATEGORIES, "dev", _BFCL_ITEMS).items
+        items += bfcl.load(bfcl_dir).benchmark(_BFCL_CATEGORIES, "dev", size).items
     except UsageError as error:
         log.warning("The retention check has only its conversational probes. %s", error)
     items += _probes(trained_on)

@@ -44,6 +44,8 @@ class Acceptance:
         else:
             self.traces = self._held_out(run, samples) if run else []
         self._kind = "tasks that were given" if options.traces else "held-out tasks"
+        if run and not options.traces and Run.open(run).record.held_out_until is not None:
+            self._kind = "validation tasks, which the last epochs were trained on"
         self._tasks = own_tasks(self.traces, None, options.max_tasks) if self.traces else None
 
     def _held_out(self, run: Path, samples: Samples) -> list[Trace]:

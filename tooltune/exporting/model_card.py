@@ -28,7 +28,8 @@ def model_card(card: Json, run: Path | None, loading: Loading, checks: Checks) -
     """`card` is the adapter's tooltune.json."""
     report = run / "data_report.json" if run else None
     record = Run.open(run).record if run and report and report.exists() else RunRecord()
-    evaluations = [each for each in record.evals if each.epoch in (0, card.get("epoch"))]
+    epochs = (0, record.held_out_until or 0, card.get("epoch"))
+    evaluations = [each for each in record.evals if each.epoch in epochs]
     base = card["model"]["name"]
     data = read_json(report) if report and report.exists() else {}
     tags = ["tooltune", "function-calling", *(["lora"] if checks.is_tuned else [])]

@@ -72,16 +72,6 @@ def _obstacle_to_own_form(tokenizer: Any) -> str:
     return ""
 
 
-def suggest_native(tokenizer: Any) -> None:
-    """For a run whose `target` was left at its default."""
-    if not has_own_form(tokenizer):
-        return
-    log.warning(
-        "This model has a form of tool call of its own, so target=native is likely better than the default, json: "
-        "it builds on what the model knows, and llama.cpp, Ollama and vLLM parse its calls."
-    )
-
-
 def _control_tokens(tokenizer: Any, used_in: str) -> list[str]:
     """The special tokens, and other added ones that the template or the trigger uses as markers."""
     return [

@@ -125,8 +125,8 @@ def _sections(named: Sequence[tuple[str, Run]]) -> list[Section]:
 
 
 def _shown_evals(run: Run) -> list[EvalRecord]:
-    """Of the epochs, the base model and the best. The others show in the curve."""
-    epochs = {0, run.record.best.epoch} if run.record.best else {0}
+    """Of the epochs, the base model, the best, and the last with a validation score. The others show in the curve."""
+    epochs = {0, run.record.held_out_until, run.record.best.epoch if run.record.best else 0}
     return [record for record in run.record.evals if record.stage is not Stage.EPOCH or record.epoch in epochs]
 
 

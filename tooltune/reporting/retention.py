@@ -17,7 +17,7 @@ def describe(record: RunRecord) -> str:
     if record.method == "dpo":
         mend = "lower trainer.learning_rate, or raise trainer.beta"
     elif record.replayed:
-        mend = "raise data.replay, lower trainer.learning_rate, or train for fewer epochs"
+        mend = "lower trainer.learning_rate, train for fewer epochs, or raise kl.weight or the share of data.replay"
     else:
-        mend = "train with data.replay=0.5 and a lower trainer.learning_rate, as the own-tools recipe does"
+        mend = "train with data.replay=auto"
     return f"Tuning did clear harm to what the starting model could do: {losses}. To mend it, {mend}."

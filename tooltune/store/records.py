@@ -156,6 +156,22 @@ class BestEpoch(Record):
     score: float | None
 
 
+class Schedule(Record):
+    """How long a run trains, as it was chosen when the run began."""
+
+    epochs: float
+    updates: int
+    # With little data, the validation split is trained on too, after this epoch.
+    held_out_until: int | None = None
+
+
+class TrainingFit(Record):
+    """How many steps of a sample of its own training data the adapter gets right."""
+
+    right: int
+    steps: int
+
+
 class LossPoint(Record):
     update: int = Field(validation_alias="step", serialization_alias="step")
     epoch: float
@@ -220,6 +236,7 @@ class RunRecord(Record):
     inputs: tuple[InputRecord, ...] = ()
     traces_per_step: int | None = None
     token_hash: str | None = None
+    schedule: Schedule | None = None
     evals: tuple[EvalRecord, ...] = ()
     wandb_id: str | None = None
     # For each Toolformer tool, how many calls reached each stage of annotation.
@@ -232,10 +249,15 @@ class RunRecord(Record):
     compute: Json = {}
     best: BestEpoch | None = None
     scoring_failures: tuple[ScoringFailure, ...] = ()
-    # How many of the starting model's own replies `data.replay` added.
+    training_fit: TrainingFit | None = None
+    # How many examples `data.replay` added.
     replayed: int = 0
     retention: Retention | None = None
     score: float | None = None
+
+    @property
+    def held_out_until(self) -> int | None:
+        return self.schedule.held_out_until if self.schedule else None
 
     @property
     def model_name(self) -> str | None:

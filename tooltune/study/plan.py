@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tooltune.config import Config, StudyRun, checked
+from tooltune.config import AUTO, Config, StudyRun, checked
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.settings import merged
 from tooltune.trace import Json
@@ -42,7 +42,7 @@ def arms(config: StudyRun) -> list[Arm]:
     if config.resume or config.dry_run or not config.eval.enabled:
         raise UsageError("A study takes no resume, dry_run or eval=none. To go on, repeat it with its output_dir.")
     benchmarks = [config.eval.categories, config.eval.path, config.eval.tasks]
-    if config.data.validation or sum(map(bool, benchmarks)) > 1:
+    if config.data.validation not in (0, AUTO) or sum(map(bool, benchmarks)) > 1:
         raise UsageError(
             "A study scores one benchmark. Give eval.categories, eval.path or eval.tasks, and no data.validation."
         )

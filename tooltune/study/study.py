@@ -22,7 +22,6 @@ from tooltune.study import plan, verdicts
 from tooltune.trace import Json
 from tooltune.training.args import lora_config, trainer_args
 from tooltune.training.job import release_memory
-from tooltune.training.resume import with_former_defaults
 from tooltune.training.train import train
 from tooltune.utils.files import write_json
 
@@ -102,7 +101,7 @@ def _train(config: Config, path: Path, ranks: launch.Ranks) -> None:
     )
     log.info("Training %s.", path.name)
     # A finished arm goes through this too: it trains no step, and refuses changed settings or data.
-    train(with_former_defaults(config), ranks.once(lambda: resolve(config.data.path)))
+    train(config, ranks.once(lambda: resolve(config.data.path)))
 
 
 def _report(folder: Path, arms: list[plan.Arm], records: dict[str, EvalRecord], findings: dict[str, Json]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tooltune import ranks as launch
-from tooltune.config import EvalConfig, ModelConfig, ToolformerConfig, ToolformerRun
+from tooltune.config import AUTO, EvalConfig, ModelConfig, ToolformerConfig, ToolformerRun
 from tooltune.data_prep.ledger import Ledger, Record
 from tooltune.data_prep.sources import Source
 from tooltune.envs.items import Benchmark
@@ -42,6 +42,8 @@ def toolformer(config: ToolformerRun) -> Run | None:
     ranks = launch.current()
     if config.model.adapter or config.method != "sft" or config.data.replay:
         raise UsageError("model.adapter, method and data.replay belong to train. Leave them out.")
+    if config.trainer["num_train_epochs"] == AUTO:
+        raise UsageError("trainer.num_train_epochs=auto belongs to train. Give a number.")
     options = config.toolformer
     found, ledger = ranks.each(lambda: texts.read_texts(options.text or texts.SAMPLE, options.limit))
     tools = ranks.each(lambda: load_tools(options))

@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import TrainingArguments
 from trl import DPOConfig, SFTConfig
 
-from tooltune.config import Config, ModelConfig
+from tooltune.config import AUTO, Config, ModelConfig
 from tooltune.errors import UsageError, did_you_mean, first_line, require_extra
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.models import pick_device, pick_dtype
@@ -91,7 +91,8 @@ def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | 
             raise UsageError(f"{section}.{key} is not an option of {kind.__name__}.{did_you_mean(key, defaults)}")
         takes = type(defaults[key])
         no_limit = key == "max_length" and value is None
-        if takes in (int, float) and not isinstance(value, int | float) and not no_limit:
+        is_chosen = key == "num_train_epochs" and value == AUTO
+        if takes in (int, float) and not isinstance(value, int | float) and not no_limit and not is_chosen:
             raise UsageError(f"{section}.{key}={value} is not a number. Give one.")
         if takes is bool and key != "init_lora_weights" and not isinstance(value, bool):
             raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
@@ -105,7 +106,8 @@ def _check_trainer(trainer: Mapping[str, Any], method: str) -> None:
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
         if trainer[name] is not None and not (type(trainer[name]) is int and trainer[name] > 0):
             raise UsageError(f"trainer.{name}={trainer[name]} must be a whole number above 0.")
-    if (trainer["num_train_epochs"] <= 0 and trainer.get("max_steps", -1) <= 0) or trainer.get("max_steps") == 0:
+    no_epoch = trainer["num_train_epochs"] != AUTO and trainer["num_train_epochs"] <= 0
+    if (no_epoch and trainer.get("max_steps", -1) <= 0) or trainer.get("max_steps") == 0:
         raise UsageError("There would be no step to train. Raise trainer.num_train_epochs or trainer.max_steps.")
     if trainer["learning_rate"] < 0:
         raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
@@ -145,6 +147,8 @@ def trainer_args(config: Config) -> TrainerArgs:
         raise UsageError("tooltune shards with FSDP2. Set fsdp_version: 2 in accelerate's config.")
     dtype = pick_dtype(model, device)
     options = dict(trainer)
+    if options["num_train_epochs"] == AUTO:
+        del options["num_train_epochs"]  # It is set once the data is read.
     if "gradient_checkpointing" in options:
         options["activation_checkpointing"] = options.pop("gradient_checkpointing")
     checkpointing = options.get("activation_checkpointing")
@@ -163,8 +167,7 @@ def trainer_args(config: Config) -> TrainerArgs:
     except (ValueError, TypeError) as error:
         raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
     terms = _preference_terms(preference) if preference else [(1.0, cross_entropy)]
-    if config.kl.weight:
-        terms.append((config.kl.weight, kl_divergence))
+    terms.append((config.kl.weight, kl_divergence))  # It is 0 where no datum has a reference.
     return TrainerArgs(trl, weighted_sum(*terms), checkpointing, not (preference and preference.disable_dropout))
 
 

@@ -99,7 +99,10 @@ class EvalCallback(TrainerCallback):
         if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
         score = self._score(epoch, update)
-        if epoch > 0 and self._beats_the_best(score):
+        keeps_last = self._scorer is not None and self._scorer.keeps_last
+        if keeps_last and score is None and self._record.best:
+            score = self._record.best.score  # The last that was measured, so that a sweep can still rank the run.
+        if epoch > 0 and (keeps_last or self._beats_the_best(score)):
             self._save_adapter(epoch, update)
             self._record.best = BestEpoch(epoch=epoch, update=update, score=score)
         self._record.epochs_closed = epoch

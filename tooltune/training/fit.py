@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
-
-import numpy as np
 
 from tooltune.inference.models import LoadedModel
 from tooltune.trace import Json
 from tooltune.training.callbacks import EvalCallback
+from tooltune.training.data.batching import NO_EXTRAS, Extras
 from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.job import Job
 from tooltune.training.lora import lora_model
@@ -23,7 +21,7 @@ def fit(
     dataset: Sequence[Example],
     scorer: RunScorer | None,
     card_facts: Json | None = None,
-    replayed: Sequence[Example] = (),
+    extras: Extras = NO_EXTRAS,
 ) -> None:
     """Goes on from the run's newest checkpoint, if it has one. Leaves the best epoch in `adapter/`.
 
@@ -35,12 +33,9 @@ def fit(
     newest = saved[-1] if saved else None
     model = job.ranks.each(lambda: lora_model(setup, newest))
     setup.args.output_dir = str(folder)
-    if setup.kl.data == "replay":
-        replayed = [_without_cross_entropy(example) for example in replayed]
-    dataset = [*dataset, *replayed]
-    kl_datums = datums_of(replayed if setup.kl.data == "replay" else dataset) if setup.kl.weight else []
+    kl_datums = datums_of(dataset if setup.kl.data == "all" else dataset[len(dataset) - extras.replay :])
     trainer = TreeTrainer(
-        model, setup.trainer_args, setup.tokenizer, dataset, setup.sharing, job.ranks, kl_datums, setup.kl.top_k
+        model, setup.trainer_args, setup.tokenizer, dataset, setup.sharing, job.ranks, kl_datums, setup.kl.top_k, extras
     )
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
     trainer.add_callback(EvalCallback(job, trainer, loaded, scorer, card_facts or {}))
@@ -54,8 +49,3 @@ def fit(
             "%(computed_tokens_per_second).0f computed tokens a second.",
             speed,
         )
-
-
-def _without_cross_entropy(example: Example) -> Example:
-    datums = [replace(datum, weights=np.zeros(len(datum.labels), np.float32)) for datum in example.datums]
-    return replace(example, datums=datums)

@@ -1,15 +1,22 @@
-"""`data.replay`: the starting model's own checked replies, as examples that keep it from forgetting."""
+"""`data.replay`: examples of general tool use that keep the starting model from forgetting.
+
+With `auto`, their replies are known by construction and the loss on them is KL. With a share, they are the model's own
+checked replies, under cross entropy.
+"""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+
+import numpy as np
 
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.synth.rehearsal import NO_FIT, rehearsals
+from tooltune.data_prep.synth.rehearsal import NO_FIT, OFF_TOPIC, answered_rounds, rehearsals, round_of
 from tooltune.envs.conversation import Conversation
 from tooltune.envs.environment import Task
 from tooltune.envs.journal import EpisodeJournal
@@ -18,6 +25,8 @@ from tooltune.envs.rollout import Episode, Prompting
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.trace import Trace
+from tooltune.training.data.datum import Datum, Example
+from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job
 from tooltune.utils.files import write_jsonl
 
@@ -28,6 +37,53 @@ FILE = "replay.jsonl"
 _ASKED_FOR_EACH = 1.5
 NEW_TOKENS = 160
 _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "missing"}
+# A round is about eight requests over one tool list.
+_TRACES_FOR_A_ROUND = 8
+_USES_OF_A_ROUND = 2
+_MOST_ROUNDS = 256
+
+
+def rounds_per_update(traces_per_update: int) -> int:
+    return math.ceil(traces_per_update / _TRACES_FOR_A_ROUND)
+
+
+def rounds_wanted(uses: int) -> int:
+    return min(math.ceil(uses / _USES_OF_A_ROUND), _MOST_ROUNDS)
+
+
+def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding) -> list[Example]:
+    """One example for each round. They are kept in the run, so that a resumed run trains on the same ones."""
+    file = job.run.path / FILE
+    if not file.exists():
+        left_out = _contradicted(own)
+        if not any(trace.ends_with_answer for trace in own) or answered_by_a_call(own) >= set(_ENDS_OF_IDS):
+            left_out += (OFF_TOPIC,)
+        made = [trace for traces in islice(answered_rounds(own, job.setup.args.seed), rounds) for trace in traces]
+        thinks = job.setup.target.name == "hybrid"
+        kept = [trace if thinks else _without_thought(trace) for trace in made if not trace.id.endswith(left_out)]
+        write_jsonl(file, (trace.to_json() for trace in kept))
+    traces = tasks_at(str(file), None)
+    encoded = [
+        (trace, example) for trace, example in zip(traces, encode_traces(traces, encoding), strict=True) if example
+    ]
+    job.run.record.replayed = len(encoded)
+    return [_as_round(list(members)) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
+
+
+def _without_thought(trace: Trace) -> Trace:
+    return replace(trace, turns=(*trace.turns[:-1], replace(trace.turns[-1], thought="")))
+
+
+def _as_round(members: Sequence[tuple[Trace, Example]]) -> Example:
+    datums = [_weighted(datum, trace.id.endswith(NO_FIT)) for trace, example in members for datum in example.datums]
+    return Example(datums, row_tokens=sum(example.row_tokens for _, example in members))
+
+
+def _weighted(datum: Datum, no_tool_fits: bool) -> Datum:
+    """Fine-tuning raises false calls, so where no tool fits, the token that declines has cross entropy too."""
+    weights = np.zeros(len(datum.labels), np.float32)
+    weights[0] = no_tool_fits
+    return replace(datum, weights=weights)
 
 
 def examples_wanted(own_traces: int, share: float) -> int:
@@ -49,9 +105,13 @@ def replay_traces(job: Job, source: PolicySource, own: Sequence[Trace], wanted: 
     return job.ranks.once(lambda: tasks_at(str(file), None) if file.stat().st_size else [])
 
 
+def _contradicted(own: Sequence[Trace]) -> tuple[str, ...]:
+    """The kinds that would teach words where the user's data teaches a call."""
+    return tuple(_ENDS_OF_IDS[kind] for kind in answered_by_a_call(own))
+
+
 def _requests(own: Sequence[Trace], seed: int) -> Iterator[Trace]:
-    """Without the kinds that would teach words where the user's data teaches a call."""
-    left_out = tuple(_ENDS_OF_IDS[kind] for kind in answered_by_a_call(own))
+    left_out = _contradicted(own)
     return (trace for trace in rehearsals(own, seed) if not trace.id.endswith(left_out))
 
 

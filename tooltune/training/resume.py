@@ -11,7 +11,7 @@ from tooltune.data_prep.audit import EDITION
 from tooltune.data_prep.first_edition import as_begun
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
-from tooltune.store.records import RunRecord
+from tooltune.store.records import RunRecord, Schedule
 from tooltune.store.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
 from tooltune.training import kept_rows
@@ -39,7 +39,12 @@ _FREE = {
     "trainer.per_device_train_batch_size",
     "trainer.gradient_accumulation_steps",
 }
-_FORMER_TRAINER_DEFAULTS = {"max_length": 4096}
+_FORMER_DEFAULTS: dict[str, Json] = {
+    "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "target": {"name": "json"},
+    "data": {"validation": 0.0, "replay": 0.0},
+    "trainer": {"max_length": 4096, "num_train_epochs": 2, "per_device_train_batch_size": 4},
+}
 _FIXED_FACTS = ("model", "target", "traces_per_step", "token_hash")
 
 
@@ -108,15 +113,24 @@ def check_folder(config: Config, claim: Claim) -> None:
 
 
 def with_former_defaults(config: Config) -> Config:
-    """For settings that are composed anew on a resume, as a study's are: a default that changed since is put back."""
-    if config.resume is None:
+    """On a resume, puts back each default that has changed since. A study or a user's recipe is composed anew."""
+    if config.resume is None or not is_run(config.resume):
         return config
-    stored = read_settings(config.resume)["trainer"]
-    untouched = {key: value for key, value in Config().trainer.items() if config.trainer.get(key) == value}
-    former = {
-        key: value for key, value in _FORMER_TRAINER_DEFAULTS.items() if key in untouched and stored[key] == value
-    }
-    return replace(config, trainer=config.trainer | former)
+    stored = read_settings(config.resume)
+    now = asdict(config)
+    defaults = asdict(Config())
+    sections: Json = {}
+    for section, former in _FORMER_DEFAULTS.items():
+        unset = {key: value for key, value in former.items() if now[section].get(key) == defaults[section][key]}
+        back = {key: value for key, value in unset.items() if stored[section].get(key, value) == value}
+        given = getattr(config, section)
+        sections[section] = given | back if isinstance(given, dict) else replace(given, **back)
+    return replace(config, **sections)
+
+
+def stored_schedule(config: Config) -> Schedule | None:
+    """A resumed run keeps the length that it was given, however `auto` would choose today."""
+    return Run.open(config.resume).record.schedule if config.resume and is_run(config.resume) else None
 
 
 def sources_as_begun(config: Config, sources: list[Source]) -> list[Source]:

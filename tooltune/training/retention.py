@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from tooltune.config import Config, EvalConfig, TargetConfig
+from tooltune.config import AUTO, Config, EvalConfig, TargetConfig
 from tooltune.envs.environment import single_step_tasks
 from tooltune.envs.items import Benchmark
 from tooltune.envs.rollout import Episode, Prompting, rollout
@@ -22,6 +22,8 @@ from tooltune.reporting import tables
 from tooltune.store.records import EvalRecord, Retention
 from tooltune.trace import Trace
 from tooltune.training import replay
+from tooltune.training.data.datum import Example
+from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job, Setup, release_memory
 from tooltune.training.scoring import policy_source
 
@@ -31,6 +33,19 @@ log = logging.getLogger(__name__)
 _BROAD_DATA = 50
 _NEW_TOKENS = 192
 _EASY_TOKENS = 64
+_MOST_DECODED = 500
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """`traces` are trained on like the user's own. `rounds` are for the KL term, and join every update."""
+
+    traces: list[Example] = field(default_factory=list)
+    rounds: list[Example] = field(default_factory=list)
+
+
+def is_checked(config: EvalConfig) -> bool:
+    return config.enabled if config.retention is None else config.retention
 
 
 def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
@@ -39,49 +54,62 @@ def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
     if config.method == "sft" and not config.data.replay and len(tools) < _BROAD_DATA:
         log.warning(
             "This run is set up to forget: the model already calls tools, and the data has only %d tools. It is "
-            "likely to get worse at others, and to call when it should not. Pass data.replay=0.5 and a lower "
-            "trainer.learning_rate, as the own-tools recipe does.",
+            "likely to get worse at others, and to call when it should not. Pass data.replay=auto.",
             len(tools),
         )
 
 
-class Guard:
-    """`samples` are some of the traces that are trained on."""
+class RetentionGuard:
+    """Replay before training, and the retention check around it. `samples` are some of the training traces."""
 
     def __init__(self, job: Job, config: Config, samples: Sequence[Trace]) -> None:
         self._job = job
         self._config = config
         self._samples = samples
-        self._is_checked = config.eval.enabled if config.eval.retention is None else config.eval.retention
+        self._is_checked = is_checked(config.eval)
 
     @cached_property
     def _benchmark(self) -> Benchmark:
-        return retention.benchmark(self._config.eval.bfcl_dir, self._samples)
+        return retention.benchmark(self._config.eval.bfcl_dir, self._samples, self._config.eval.retention_size)
 
-    def before_training(self, own_traces: int) -> list[Trace]:
-        """Gives the traces to replay."""
+    def before_training(self, own_traces: int, rounds: int, encoding: Encoding) -> Replayed:
+        """Checks the starting model, and makes what is replayed. `data.replay=auto` makes so many `rounds`."""
         job = self._job
         config = self._config
-        if not self._is_checked and not config.data.replay:
-            if has_own_form(job.setup.tokenizer):
+        has_a_form = has_own_form(job.setup.tokenizer)
+        is_auto = config.data.replay == AUTO
+        if not self._is_checked and not (has_a_form or job.setup.start.card if is_auto else config.data.replay):
+            if has_a_form:
                 warn_if_set_to_forget(config, self._samples)
-            return []
+            return Replayed()
         spec = _starting_model(job.setup)
         source = self._source(spec)
-        replayed = []
+        replayed = Replayed()
         if self._ability(spec, source).could_call_tools:
             warn_if_set_to_forget(config, self._samples)
             if self._is_checked:
                 self._check("base", spec, source, BASE_MODEL)
-            if config.data.replay:
-                wanted = replay.examples_wanted(own_traces, config.data.replay)
-                asking = self._asking(replay.NEW_TOKENS)
-                replayed = replay.replay_traces(job, source, self._samples, wanted, asking)
-        elif config.data.replay:
+            # KL can only hold a model to replies in a form that it already writes.
+            if is_auto and spec.target == job.setup.target:
+                replayed = Replayed(
+                    [], job.ranks.once(lambda: replay.known_replay(job, self._samples, rounds, encoding))
+                )
+            elif is_auto:
+                replayed = self._decoded(source, min(own_traces, _MOST_DECODED), encoding)
+            elif config.data.replay:
+                replayed = self._decoded(source, replay.examples_wanted(own_traces, config.data.replay), encoding)
+        elif config.data.replay and not is_auto:
             log.warning("The starting model cannot call tools yet, so data.replay has nothing to keep, and adds none.")
         del source
         release_memory()
         return replayed
+
+    def _decoded(self, source: PolicySource, wanted: int, encoding: Encoding) -> Replayed:
+        job = self._job
+        traces = replay.replay_traces(job, source, self._samples, wanted, self._asking(replay.NEW_TOKENS))
+        examples = job.ranks.once(lambda: list(filter(None, encode_traces(traces, encoding)))) if traces else []
+        job.run.record.replayed = len(examples)
+        return Replayed(examples)
 
     def after_training(self) -> None:
         """Checks the best epoch as it was saved, and puts what it lost into the run's record."""

@@ -1,9 +1,13 @@
 """Scores a training run: on dev items after each epoch, and on the final split at the end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from tooltune.config import EvalConfig
+from tooltune.envs.environment import single_step_tasks
 from tooltune.envs.items import Benchmark
+from tooltune.envs.rollout import Prompting, rollout
+from tooltune.envs.scorers import steps
 from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import Stopped, UsageError, first_line
 from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
@@ -12,12 +16,16 @@ from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.local import LocalSource
 from tooltune.inference.models import LoadedModel
-from tooltune.inference.request import Policy, PolicySource
+from tooltune.inference.request import Policy, PolicySource, Sampling
 from tooltune.inference.sharded import ShardedSource
 from tooltune.ranks import Ranks
 from tooltune.reporting import tables
-from tooltune.store.records import EpochPrefix, EvalRecord, Stage, epoch_eval_name
+from tooltune.store.records import EpochPrefix, EvalRecord, Stage, TrainingFit, epoch_eval_name
+from tooltune.trace import Trace
 from tooltune.training.job import Job, release_memory
+
+# Steps of the training data on which the finished adapter is tried.
+FIT_STEPS = 32
 
 
 class _Stoppable:
@@ -47,24 +55,43 @@ def policy_source(job: Job, model: LoadedModel | ModelSpec, batch_size: int) -> 
 
 
 class RunScorer:
-    def __init__(self, job: Job, suite: Suite, evaluator: Evaluator, batch_size: int) -> None:
+    """With `keeps_last`, no held-out data of the user's lasts the run, and so nothing can choose an earlier epoch."""
+
+    def __init__(self, job: Job, suite: Suite, evaluator: Evaluator, config: EvalConfig, keeps_last: bool) -> None:
         self._job = job
         self._suite = suite
         self._evaluator = evaluator
-        self._batch_size = batch_size
+        self._batch_size = config.batch_size
+        self._sampling = Sampling(config.max_new_tokens, closes_thought=True)
+        self.keeps_last = keeps_last
 
-    def score_epoch(self, model: LoadedModel, epoch: int, update: int) -> float:
+    def score_epoch(self, model: LoadedModel, epoch: int, update: int) -> float | None:
         """Gives the figure that picks the best epoch: that of the user's own tasks or traces, if there are any."""
+        until = self._job.run.record.held_out_until
+        is_trained_on = until is not None and epoch > until
+        benchmarks = [each for each in self._suite.benchmarks("dev") if not (each.is_own and is_trained_on)]
+        if not benchmarks:
+            return None
         source = policy_source(self._job, model, self._batch_size)
         snapshot = Snapshot(epoch, update)
         records = [
             self._score(epoch_eval_name(epoch, _prefix(benchmark)), benchmark, source, snapshot)
-            for benchmark in self._suite.benchmarks("dev")
+            for benchmark in benchmarks
         ]
         if self._job.ranks.main:
             epochs = [record for record in self._job.run.record.evals if record.stage is Stage.EPOCH]
             tables.show_scores([record for record in epochs if record.epoch in (0, epoch - 1, epoch)])
         return records[0].score
+
+    def score_fit(self, samples: Sequence[Trace]) -> None:
+        """Tries the saved adapter on its own training steps, to tell too little training from too little data."""
+        job = self._job
+        if job.run.record.training_fit:
+            return
+        tasks = single_step_tasks(steps.benchmark(samples, FIT_STEPS))
+        with policy_source(job, job.setup.spec(job.run.adapter), self._batch_size).open() as policy:
+            right = [each.verdict.strict for each in rollout(policy, tasks, 1, 1, Prompting(self._sampling))]
+        job.run.record.training_fit = TrainingFit(right=sum(right), steps=len(right))
 
     def score_final(self, split: str) -> None:
         """The base model and the best epoch on BFCL. From disk, so that the score is that of the adapter as saved."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import shlex
 import shutil
 import tempfile
 from collections.abc import Collection, Sequence
@@ -9,22 +10,24 @@ from dataclasses import replace
 from typing import IO
 
 from tooltune import ranks as launch
-from tooltune.config import Config
+from tooltune.config import AUTO, Config
 from tooltune.data_prep.sources import Source, resolve
 from tooltune.errors import UsageError
+from tooltune.evaluation import seen
 from tooltune.evaluation.engine import Evaluator
-from tooltune.evaluation.seen import save_requests
+from tooltune.evaluation.seen import request_keys, save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
-from tooltune.formats.frames import has_own_form, suggest_native
+from tooltune.formats.frames import has_own_form
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.models import context_length
 from tooltune.inference.pretrained import load_config
-from tooltune.reporting import data_tables, retention
-from tooltune.store.records import InputRecord, RunRecord
+from tooltune.reporting import data_tables, outcome, retention
+from tooltune.store.records import InputRecord, RunRecord, Schedule
 from tooltune.store.runs import Claim, Run
 from tooltune.trace import Trace
-from tooltune.training import kept_rows, resume
+from tooltune.training import estimate, kept_rows, replay, resume, schedule
 from tooltune.training.data import preview
+from tooltune.training.data.batching import Extras, Updates
 from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.data.encode import (
     Encoding,
@@ -37,61 +40,83 @@ from tooltune.training.data.encode import (
 from tooltune.training.dry_run import show_dry_run
 from tooltune.training.fit import fit
 from tooltune.training.job import Job, Setup, check_setup, release_memory, running
-from tooltune.training.replay import examples_wanted
-from tooltune.training.retention import Guard, warn_if_set_to_forget
+from tooltune.training.retention import RetentionGuard, warn_if_set_to_forget
 from tooltune.training.scoring import RunScorer
 from tooltune.training.start import as_the_adapter_has_it
 from tooltune.utils.files import atomic_file, write_json, write_jsonl
 
 log = logging.getLogger(__name__)
 
-_DPO_LEARNING_RATE = 5e-5
 
-
-def train(config: Config, sources: list[Source], chosen: Collection[str] | None = None) -> Run | None:
-    """The finished run, or None after a dry run. `chosen` are the keys that the user set, if that is known."""
+def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -> Run | None:
+    """The finished run, or None after a dry run. `chosen` are the keys that the user set."""
     ranks = launch.current()
-    if config.method == "dpo" and "trainer.learning_rate" not in (chosen or ()):
-        config = _with_rate_for_dpo(config)
-    config = ranks.each(lambda: as_the_adapter_has_it(config, chosen or ()))
+    config = ranks.each(lambda: resume.with_former_defaults(config))
+    config = schedule.settled(config, rate_is_chosen="trainer.learning_rate" in chosen)
+    config = ranks.each(lambda: as_the_adapter_has_it(config, chosen))
     # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
     with Claim() as claim, tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
         setup = check_setup(config, ranks, claim)
-        target_is_default = chosen is not None and not {"target", "target.name"} & set(chosen)
-        if target_is_default and not setup.start.card and ranks.main:
-            suggest_native(setup.tokenizer)
         sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
-        suite = ranks.each(lambda: _suite(config, setup, data))
-        evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
         traces_per_step = setup.args.per_device_train_batch_size * ranks.size
+        length = ranks.once(lambda: resume.stored_schedule(config))
+        length = length or schedule.choose(config, setup.args, len(data.dataset), len(data.held_out), traces_per_step)
+        setup.args.num_train_epochs = length.epochs
+        suite = ranks.each(lambda: _suite(config, setup, [] if length.held_out_until == 0 else data.held_out))
+        evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
+        updates = estimate.likely_updates(data.dataset, traces_per_step, config.seed, setup.sharing, setup.device)
+        outlook = ranks.once(lambda: estimate.describe(config, setup, updates, length, suite, ranks.size))
         if config.dry_run:
-            return ranks.once(lambda: _dry_run(config, setup, data, traces_per_step))
+            return ranks.once(lambda: _dry_run(config, setup, data, updates, length, outlook))
 
         facts = ranks.once(lambda: _facts(config, sources, setup, data, traces_per_step))
+        facts.schedule = length
         run = ranks.once(lambda: resume.open_run(config, facts, claim))
-        log.info("%s\nThe run folder is %s.", data_tables.data_summary(data.report), run.path)
+        log.info("%s\n%s\nThe run folder is %s.", data_tables.data_summary(data.report), outlook, run.path)
         with running("train", config, setup, ranks, run) as job:
             ranks.once(lambda: kept_rows.keep(config, run.path))
             ranks.once(lambda: _write_data_files(run, data, rejects))
-            scorer = RunScorer(job, suite, evaluator, config.eval.batch_size) if suite and evaluator else None
-            guard = Guard(job, config, data.samples)
-            replayed = _encode_replay(guard.before_training(len(data.dataset)), job)
-            fit(job, data.dataset, scorer, replayed=replayed)
-            release_memory()
-            if scorer and config.eval.final and config.eval.split != "dev":
-                scorer.score_final(config.eval.split)
-            guard.after_training()
+            scorer = None
+            if suite and evaluator:
+                scorer = RunScorer(job, suite, evaluator, config.eval, _keeps_last(config, suite, length))
+            _run_phases(job, config, data, length, scorer)
     if ranks.main:
         _show_outcome(run)
     return run
 
 
-def _with_rate_for_dpo(config: Config) -> Config:
-    """The default rate is SFT's, at which preference tuning soon ruins a model."""
-    if config.trainer["learning_rate"] != Config().trainer["learning_rate"]:
-        return config
-    return replace(config, trainer=config.trainer | {"learning_rate": _DPO_LEARNING_RATE})
+def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scorer: RunScorer | None) -> None:
+    ranks = job.ranks
+    encoding = _encoding(job.setup)
+    per_update = replay.rounds_per_update(job.setup.args.per_device_train_batch_size * ranks.size)
+    guard = RetentionGuard(job, config, data.samples)
+    replayed = guard.before_training(len(data.dataset), replay.rounds_wanted(length.updates * per_update), encoding)
+
+    joining = data.held_out if length.held_out_until is not None else []
+    late = (
+        ranks.once(lambda: list(filter(None, encode_traces(joining, encoding, "validation traces")))) if joining else []
+    )
+    extras = Extras(len(late), length.held_out_until or 0, len(replayed.rounds), per_update)
+    fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras)
+    release_memory()
+    if joining:
+        keys = data.queries | {key for trace in joining for key in request_keys(trace.turns)}
+        ranks.once(lambda: save_requests(job.run.path, keys))
+
+    if scorer and config.method == "sft":
+        scorer.score_fit(data.samples)
+        release_memory()
+    if scorer and config.eval.final and config.eval.split != "dev":
+        scorer.score_final(config.eval.split)
+    guard.after_training()
+
+
+def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:
+    """BFCL may prefer the epoch that has learnt least of the job, so it cannot cut short a run that sized itself."""
+    if length.held_out_until:
+        return True
+    return config.trainer["num_train_epochs"] == AUTO and not (suite.own_traces or suite.own_tasks)
 
 
 def _encoding(setup: Setup) -> Encoding:
@@ -100,19 +125,10 @@ def _encoding(setup: Setup) -> Encoding:
     return Encoding(setup.fmt, setup.tokenizer, max_length, setup.method == "dpo", setup.start.edition == 1)
 
 
-def _encode_replay(traces: list[Trace], job: Job) -> list[Example]:
-    if not traces:
-        return []
-    dataset = job.ranks.once(lambda: encode_traces(traces, _encoding(job.setup)))
-    if unfit := len(traces) - len(dataset):
-        log.warning("%d replay examples are left out: they are too long, or the template refuses them.", unfit)
-    job.run.record.replayed = len(dataset)
-    return dataset
-
-
 def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
     encoding = _encoding(setup)
-    data = encode_sources(sources, config.data, encoding, config.seed, config.eval.bfcl_dir, rejects)
+    options = replace(config.data, validation=schedule.validation_share(config))
+    data = encode_sources(sources, options, encoding, config.seed, config.eval.bfcl_dir, rejects)
     if setup.args.max_length is None:  # A limit that the user set is meant to drop what passes it.
         _refuse_large_loss(data.too_long, encoding.max_length)
     if not data.dataset:
@@ -130,7 +146,7 @@ def _refuse_large_loss(too_long: TooLong, context: int) -> None:
         )
 
 
-def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
+def _suite(config: Config, setup: Setup, held_out: list[Trace]) -> Suite | None:
     if not config.eval.enabled:
         return None
     if config.eval.tools and shards_weights():
@@ -138,7 +154,7 @@ def _suite(config: Config, setup: Setup, data: Prepared) -> Suite | None:
             "Under FSDP every rank plays every task, so each tool would run several times. "
             "Leave eval.tools out here, and pass it to `tooltune eval` afterwards."
         )
-    suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, data.held_out)
+    suite = Suite(config.eval, setup.device.type == "cpu", config.data.tools, held_out)
     suite.benchmarks("dev")  # A wrong category is refused now, and not after the first epoch.
     return suite
 
@@ -172,7 +188,8 @@ def _token_hash(dataset: Sequence[Example]) -> str:
 
 def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
     write_json(run.path / "data_report.json", data.report)
-    save_requests(run.path, data.queries)
+    if not (run.path / seen.FILE).exists():  # A finished run has added its validation split.
+        save_requests(run.path, data.queries)
     write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
     if data.held_out:
         write_jsonl(run.path / "validation.jsonl", (trace.to_json() for trace in data.held_out))
@@ -187,16 +204,18 @@ def _show_outcome(run: Run) -> None:
         log.warning("Epochs %s were not scored, so the best was chosen without them.", failed)
     assert run.record.best is not None
     print(f"Adapter: {run.adapter} (epoch {run.record.best.epoch}). Report: {run.path / 'report.html'}")
-    print(f"Next: tooltune eval {run.path} eval.categories=python eval.limit=25")
+    for line in outcome.describe(run.record):
+        print(line)
+    print(f"Next: tooltune export {shlex.quote(str(run.path))} -o my-model --gguf q8_0")
     if found := retention.describe(run.record):
         print(found)
 
 
-def _dry_run(config: Config, setup: Setup, data: Prepared, traces_per_step: int) -> None:
+def _dry_run(config: Config, setup: Setup, data: Prepared, updates: Updates, length: Schedule, outlook: str) -> None:
     data_tables.show_audit(data.report)
-    if config.data.replay:
-        wanted = examples_wanted(len(data.dataset), config.data.replay)
-        print(f"data.replay adds up to {wanted} examples once the model is loaded. They are not counted below.")
+    if config.data.replay not in (0, AUTO):
+        wanted = replay.examples_wanted(len(data.dataset), config.data.replay)
+        print(f"data.replay adds up to {wanted} examples once the model is loaded, and updates for them.")
     if has_own_form(setup.tokenizer):
         warn_if_set_to_forget(config, data.samples)
-    show_dry_run(setup, data.dataset, traces_per_step)
+    show_dry_run(setup, updates, length, outlook)

@@ -21,7 +21,7 @@ from tooltune.inference.cuda import hub_kernels
 from tooltune.ranks import Ranks
 from tooltune.trace import Json
 from tooltune.training.args import TrainerArgs
-from tooltune.training.data.batching import Update, Updates
+from tooltune.training.data.batching import NO_EXTRAS, Extras, Update, Updates
 from tooltune.training.data.datum import Datum, Example, datums_of, longest
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
 from tooltune.training.losses.reference import Reference
@@ -49,6 +49,7 @@ class TreeTrainer(SFTTrainer):
         ranks: Ranks,
         kl_datums: Sequence[Datum] = (),
         top_k: int = KlConfig.top_k,
+        extras: Extras = NO_EXTRAS,
     ) -> None:
         """`kl_datums` are those of the data set for which the KL term needs the starting model's `top_k` tokens."""
         self.ranks = ranks
@@ -78,7 +79,7 @@ class TreeTrainer(SFTTrainer):
 
         traces = trl.per_device_train_batch_size * ranks.size
         self.updates = Updates(
-            list(dataset), traces, trl.seed, self.plan.packer, ranks.size, sharing.group, lockstep=self.is_fsdp_enabled
+            list(dataset), traces, trl.seed, self.plan.packer, ranks.size, sharing.group, self.is_fsdp_enabled, extras
         )
         products = torch.bfloat16 if trl.bf16 else torch.float32
         can_fuse = model.dtype == products and not trl.fp16 and not self.is_fsdp_enabled

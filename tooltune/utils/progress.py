@@ -33,7 +33,12 @@ def shown(items: Iterable[T], doing: str, unit: str, total: int | None = None) -
 
 def time_left(seconds: float, done: int, to_do: int) -> str:
     """A sentence to add to a line of progress, at the pace so far. It is empty if under a minute is left."""
-    hours, minutes = divmod(int(seconds / done * to_do / 60), 60)
+    left = seconds / done * to_do
+    return f" About {duration(left)} left." if left >= 60 else ""
+
+
+def duration(seconds: float) -> str:
+    hours, minutes = divmod(int(seconds / 60), 60)
     if hours:
-        return f" About {hours} h {minutes} min left."
-    return f" About {minutes} min left." if minutes else ""
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if minutes else "under 1 min"

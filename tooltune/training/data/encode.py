@@ -1,5 +1,6 @@
 """From the user's files to token sequences, with the data report."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ from tooltune.utils.files import file_digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+log = logging.getLogger(__name__)
 
 _FIRST_SAMPLES = 16
 _MAX_SAMPLES = 200
@@ -151,12 +154,14 @@ def _as_pairs(
         yield draft, Example([pair], group_of(draft.trace), len(chosen.ids) + len(rejected.ids))
 
 
-def encode_traces(traces: list[Trace], encoding: Encoding) -> list[Example]:
-    """For traces that tooltune made itself. One with a step that the model cannot take is left out."""
+def encode_traces(traces: list[Trace], encoding: Encoding, kind: str = "replay examples") -> list[Example | None]:
+    """For traces that are added to the data set. None stands for one with a step that the model cannot take."""
     dataset = []
     for trace, steps in zip(traces, tokenise(traces, encoding.fmt, encoding.tokenizer), strict=True):
-        if all(step.prompt and len(step.ids) <= encoding.max_length for step in steps.values()):
-            dataset.append(join_steps(list(steps.values()), group_of(trace)))
+        fits = all(step.prompt and len(step.ids) <= encoding.max_length for step in steps.values())
+        dataset.append(join_steps(list(steps.values()), group_of(trace)) if fits else None)
+    if unfit := sum(example is None for example in dataset):
+        log.warning("%d %s are not trained on: they are too long, or the template refuses them.", unfit, kind)
     return dataset
 
 

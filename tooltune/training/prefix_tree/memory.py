@@ -47,7 +47,7 @@ def estimate_capacity(forward: Forward, longest: int, shards: int = 1) -> TokenC
     config = model.config.get_text_config()
     # Norms and LoRA keep some values in fp32, even beside 16-bit weights.
     value_bytes = max(model.dtype.itemsize, 3)
-    layer_bytes = _values_in_a_layer(config) * value_bytes
+    layer_bytes = values_in_a_layer(config) * value_bytes
     may_be_recurrent = forward.attention is None or "linear_attention" in (getattr(config, "layer_types", None) or ())
     if may_be_recurrent and model.device == forward.device:  # Such layers keep far more than their width suggests.
         layer_bytes = max(layer_bytes, _measured_token_bytes(forward, longest) // config.num_hidden_layers)
@@ -64,12 +64,20 @@ def estimate_capacity(forward: Forward, longest: int, shards: int = 1) -> TokenC
     )
 
 
-def _values_in_a_layer(config: PreTrainedConfig) -> int:
-    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
-    if not isinstance(inner, int):
-        inner = 4 * config.hidden_size
+def values_in_a_layer(config: PreTrainedConfig) -> int:
+    """The activations that one token keeps for the backward pass."""
     experts = getattr(config, "num_experts_per_tok", None) or 1
-    return 12 * config.hidden_size + experts * (2 * config.hidden_size + 5 * inner)
+    return 12 * config.hidden_size + experts * (2 * config.hidden_size + 5 * _inner_size(config))
+
+
+def weights_in_a_layer(config: PreTrainedConfig, experts: int) -> int:
+    """Roughly, with so many experts counted."""
+    return 3 * config.hidden_size * (config.hidden_size + experts * _inner_size(config))
+
+
+def _inner_size(config: PreTrainedConfig) -> int:
+    inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+    return inner if isinstance(inner, int) else 4 * config.hidden_size
 
 
 def _measured_token_bytes(forward: Forward, longest: int) -> int:

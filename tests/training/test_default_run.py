@@ -1,0 +1,166 @@
+"""The run that has no setting but its data: how it sizes itself, what it replays, and what it says."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+
+from tests import forked, tiny
+from tests.training.test_resume import INTERRUPTED
+from tests.training.test_retention import able  # noqa: F401
+from tooltune.config import Config
+from tooltune.data_prep.pipeline import tasks_at
+from tooltune.evaluation.seen import request_keys, trained_requests
+from tooltune.reporting import outcome
+from tooltune.store.records import Counts, EvalRecord, RunRecord, Schedule, TrainingFit
+from tooltune.training import schedule
+from tooltune.training.data.batching import Extras, Updates
+from tooltune.training.data.datum import Example
+from tooltune.training.trainer import TreeTrainer
+
+
+@pytest.fixture
+def plain(model, lessons):
+    return ["train", f"model.name={model}", f"data.path={lessons}", "data.decontaminate=false", "eval.max_new_tokens=8"]
+
+
+@pytest.fixture
+def native(plain, once):
+    return [*plain, f"model.name={once('tiny-qwen', lambda path: tiny.save_model(path, 'qwen2_5'))}"]
+
+
+@pytest.mark.parametrize(
+    "traces, epochs, updates, held_out_until",
+    [(18, 9, 27, 4), (45, 6, 36, 3), (90, 5, 60, 2), (860, 2, 216, None), (200_000, 1, 25_000, None)],
+)
+def test_the_length_follows_the_data(traces, epochs, updates, held_out_until):
+    found = schedule.choose(Config(), SimpleNamespace(max_steps=-1), traces, held_out=2, traces_per_update=8)
+    assert (found.epochs, found.updates, found.held_out_until) == (epochs, updates, held_out_until)
+
+
+def test_held_out_traces_join_late_and_every_update_has_replay():
+    extras = Extras(held_out=3, held_out_until=1, replay=4, replay_per_update=1)
+    updates = Updates([Example([])] * 17, 4, seed=0, packer=None, extras=extras)
+    early = updates.order()
+    updates.set_epoch(1)
+    late = updates.order()
+    assert len(early) == len(late) == len(updates) == 3
+    assert sorted(index for update in early for index in update if index < 13) == list(range(10))
+    assert sorted(index for update in late for index in update if index < 13) == list(range(13))
+    assert [[index for index in update if index >= 13] for update in early + late] == [
+        [13],
+        [14],
+        [15],
+        [16],
+        [13],
+        [14],
+    ]
+
+
+def test_little_data_is_validated_and_then_all_trained_on(cli, plain, monkeypatch):
+    sizes = []
+    step = TreeTrainer.training_step
+
+    def counted(trainer, model, inputs, *rest):
+        sizes.append(len(inputs["update"].datums))
+        return step(trainer, model, inputs, *rest)
+
+    monkeypatch.setattr(TreeTrainer, "training_step", counted)
+    result = cli(*plain, "output_dir=run")
+    metrics = tiny.metrics("run")
+    assert metrics["schedule"] == {"epochs": 16, "updates": 16, "held_out_until": 8}
+    assert sizes == [4] * 8 + [5] * 8
+    assert [each["name"] for each in metrics["evals"]] == [f"own-epoch-{epoch}" for epoch in range(9)]
+    assert metrics["best"]["epoch"] == 16 and metrics["score"] is not None
+    (held,) = tasks_at("run/validation.jsonl", None)
+    assert set(request_keys(held.turns)) <= trained_requests("run")
+    assert result.err.index("Time, roughly") < result.err.index("Step 1 of")
+    assert re.search(r"Training data: \d+ of \d+ .*\nHeld out: .* after epoch 8\. Later epochs trained", result.out)
+    assert "Next: tooltune export run" in result.out
+    cli("export", "run", "-o", "out")
+    assert "which the last epochs were trained on" in Path("out/README.md").read_text()
+
+
+def test_a_share_that_the_user_gave_stays_held_out(cli, plain):
+    cli(*plain, "data.validation=0.2", "trainer.num_train_epochs=2", "output_dir=run")
+    (held,) = tasks_at("run/validation.jsonl", None)
+    assert not set(request_keys(held.turns)) & trained_requests("run")
+    assert tiny.metrics("run")["evals"][-1]["name"] == "own-epoch-2"
+
+
+def test_nothing_is_held_out_when_the_user_names_what_is_scored(cli, plain, lessons):
+    cli(*plain, f"eval.path={lessons}", "trainer.num_train_epochs=2", "output_dir=run")
+    assert not Path("run/validation.jsonl").exists()
+
+
+def test_replay_needs_no_decoding_and_goes_into_every_update_under_kl(cli, native, able, monkeypatch):  # noqa: F811
+    seen = []
+    step = TreeTrainer.training_step
+
+    def watched(trainer, model, inputs, *rest):
+        seen.append([datum for datum in inputs["update"].datums if datum.reference_top])
+        return step(trainer, model, inputs, *rest)
+
+    monkeypatch.setattr(TreeTrainer, "training_step", watched)
+    result = cli(*native, "trainer.num_train_epochs=4", "eval=none", "output_dir=run")
+    assert len(able.asked) == 4 and "set up to forget" not in result.err
+    kinds = Counter(row["id"].rpartition("-")[2] for row in tiny.read("run/replay.jsonl"))
+    assert {"single", "parallel", "no_fit", "off_topic"} <= set(kinds)
+    assert tiny.metrics("run")["replayed"] == kinds.total()
+    assert len(seen) == 4 and seen[0] == seen[2] != seen[1]
+    assert sum(datum.weights.sum() for datum in seen[0] + seen[1]) == kinds["no_fit"]
+
+
+def test_replay_leaves_the_users_tools_alone_where_every_reply_is_a_call(cli, native, able):  # noqa: F811
+    tools = [tiny.WEATHER, tiny.tool("intent_unclear")]
+    tiny.write("own.jsonl", [tiny.trace(tools, tiny.user("Hmm"), tiny.calls(("intent_unclear", {})))])
+    cli(*native, "data.path=own.jsonl", "trainer.num_train_epochs=8", "eval=none", "output_dir=run")
+    assert tiny.read("run/replay.jsonl") and "intent_unclear" not in Path("run/replay.jsonl").read_text()
+
+
+def test_a_target_that_is_new_to_the_model_replays_its_own_replies(cli, native, able):  # noqa: F811
+    cli(*native, "target=json", "trainer.num_train_epochs=1", "eval=none", "output_dir=run")
+    assert tiny.metrics("run")["replayed"] == 5 and Path("run/replay.episodes.jsonl").exists()
+
+
+def test_a_killed_run_keeps_its_length_and_ends_the_same(cli, plain, monkeypatch):
+    settings = [*plain, "trainer.per_device_train_batch_size=2", "eval.retention=false"]
+    cli(*settings, "output_dir=whole")
+    forked.run("training_step", "9", "9", *settings, "output_dir=broken", program=INTERRUPTED, code=-9)
+    monkeypatch.setattr(schedule, "_UPDATES_FOR_ONE_EPOCH", 1)
+    cli("train", "resume=broken")
+    torch.testing.assert_close(tiny.weights("broken"), tiny.weights("whole"), rtol=0, atol=0)
+
+
+def test_a_users_recipe_resumes_a_run_that_began_under_the_former_defaults(cli, model, lessons):
+    recipe = {"model": {"name": str(model)}, "data": {"path": str(lessons)}, "eval": "none"}
+    Path("mine.yaml").write_text(yaml.safe_dump(recipe))
+    former = "target=json data.validation=0.0 data.replay=0.0 trainer.num_train_epochs=2"
+    cli("train", "mine.yaml", *former.split(), "trainer.per_device_train_batch_size=4", "output_dir=run")
+    metrics = tiny.metrics("run")
+    del metrics["schedule"]
+    Path("run/metrics.json").write_text(json.dumps(metrics))
+    cli("train", "mine.yaml", "resume=run")
+    assert tiny.metrics("run")["best"] == metrics["best"] and metrics["best"]["step"] == 4
+
+
+@pytest.mark.parametrize(
+    "fit, held_out, advice",
+    [(20, 5, "num_train_epochs=8"), (32, 5, "more varied data"), (32, 10, "after epoch 2. Later epochs")],
+)
+def test_the_advice_tells_too_little_training_from_too_little_data(fit, held_out, advice):
+    def scored(epoch, right):
+        counts = {"own": Counts(correct=right, strict=right, total=10, errors={})}
+        return EvalRecord(name=f"own-epoch-{epoch}", benchmark="own", split="held-out", categories=counts)
+
+    record = RunRecord(
+        schedule=Schedule(epochs=4, updates=8, held_out_until=2),
+        training_fit=TrainingFit(right=fit, steps=32),
+        evals=(scored(0, 1), scored(2, held_out)),
+    )
+    assert advice in outcome.describe(record)[-1]
