@@ -20,7 +20,7 @@ RowWriter = Callable[[Trace], list[Json]]
 
 
 @dataclass(frozen=True)
-class Outputs:
+class ConvertedFiles:
     """Unless it is named, the rejects file stands beside the rows, and only if there are any rejects."""
 
     rows: Path
@@ -55,7 +55,7 @@ class _NoRows(Exception):
     """Ends the write, so that no empty output appears."""
 
 
-def convert(sources: Sequence[Source], outputs: Outputs, conversion: Conversion) -> Json:
+def convert(sources: Sequence[Source], outputs: ConvertedFiles, conversion: Conversion) -> Json:
     """Gives the data report."""
     _refuse_overwriting(sources, outputs, conversion.options)
     counts = StepCounts()
@@ -91,7 +91,7 @@ def _rows(drafts: Iterable[Draft], conversion: Conversion, ledger: Ledger, count
         raise _NoRows
 
 
-def _refuse_overwriting(sources: Sequence[Source], outputs: Outputs, options: DataConfig) -> None:
+def _refuse_overwriting(sources: Sequence[Source], outputs: ConvertedFiles, options: DataConfig) -> None:
     taken = {file.resolve() for source in sources for file in source.files}
     taken |= {file.resolve() for source in sources for file, why in source.skipped.items() if why != "rejects_file"}
     if options.tools:

@@ -15,7 +15,7 @@ from tooltune.data_prep.readers.bodies import marked_bad, refuse_unread
 from tooltune.data_prep.readers.chains import Chains
 from tooltune.data_prep.readers.common import check_order, tidied
 from tooltune.data_prep.readers.join import Spill, join_requests
-from tooltune.data_prep.readers.logs import Exchange
+from tooltune.data_prep.readers.logs import LoggedExchange
 from tooltune.data_prep.readers.queries import read_seal
 from tooltune.data_prep.readers.settings import forcing, tool_choice
 from tooltune.data_prep.readers.spans import exports
@@ -178,7 +178,7 @@ class SourceReader:
             raise BadRecord("no_tool_list", "it makes calls, and the log has no definitions of the tools")
         return trace
 
-    def _hold_request(self, record: Record, exchange: Exchange, pending: _Pending) -> None:
+    def _hold_request(self, record: Record, exchange: LoggedExchange, pending: _Pending) -> None:
         trace = self._checked(exchange.trace, record)
         own = tuple(index for index in exchange.own if trace.turns[index].is_target)
         if not own:

@@ -26,7 +26,7 @@ READERS: dict[str, Callable[[Json, set[str]], Trace]] = {
     "preference": read_pair,
 }
 # Formats in which one record is one request and its response.
-LOG_READERS: dict[str, Callable[[Json, set[str]], logs.Exchange]] = {
+LOG_READERS: dict[str, Callable[[Json, set[str]], logs.LoggedExchange]] = {
     "request_response": logs.read_log,
     "prompt_completion": logs.read_prompt_completion,
 }

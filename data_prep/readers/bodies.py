@@ -52,7 +52,7 @@ _SNAKE_KEYWORDS = re.compile(r"any_of|(min|max)_(items|length|properties)|additi
 
 
 @dataclass(frozen=True)
-class Body:
+class LoggedBody:
     """`choice` is the request's `tool_choice`, where that leaves the model none."""
 
     tools: tuple[Tool, ...]
@@ -76,7 +76,7 @@ def read_chat(row: Json, repairs: set[str]) -> Trace:
     return read_body(row, repairs).trace(repairs)
 
 
-def read_body(row: Json, repairs: set[str]) -> Body:
+def read_body(row: Json, repairs: set[str]) -> LoggedBody:
     key = next(key for key in MESSAGE_KEYS if key in row)
     settings = row
     for inner in (row.get(name) for name in _SETTINGS_KEYS):
@@ -91,7 +91,7 @@ def read_body(row: Json, repairs: set[str]) -> Body:
     given = given or inside or apart.get("tools")
     tools = read_tools(_in_camel_case(given) if key == "contents" else given, repairs)
     choice = tool_choice(settings) or tool_choice(apart)
-    return Body(tools, read_system(settings), read_messages(listed, key, repairs), choice)
+    return LoggedBody(tools, read_system(settings), read_messages(listed, key, repairs), choice)
 
 
 def _without_definitions(messages: Any) -> tuple[Any, list[Json]]:

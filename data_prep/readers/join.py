@@ -12,7 +12,7 @@ from typing import Any
 
 from tooltune.credentials import looks_random
 from tooltune.data_prep.ledger import Draft, Ledger, Record
-from tooltune.data_prep.readers.logs import Exchange
+from tooltune.data_prep.readers.logs import LoggedExchange
 from tooltune.messages.faults import Dropped
 from tooltune.trace import Call, Tool, Trace, Turn
 
@@ -95,7 +95,7 @@ class _Request:
     """A logged request. For each turn, it has two hashes of the conversation up to there."""
 
     record: Record
-    exchange: Exchange
+    exchange: LoggedExchange
     # With the tools and the system prompt: requests with the same one can be a single trace.
     prompts: list[bytes]
     # Without them, since both may change while a conversation goes on.
@@ -107,7 +107,7 @@ def _said(turn: Turn) -> str:
     return json.dumps([turn.role, turn.content.strip(), [call.to_json() for call in turn.calls]], sort_keys=True)
 
 
-def _hashed(record: Record, exchange: Exchange) -> _Request:
+def _hashed(record: Record, exchange: LoggedExchange) -> _Request:
     request = _Request(record, exchange, [], [])
     prompt = _hash(json.dumps([tool.to_json() for tool in exchange.trace.tools], sort_keys=True))
     dialogue = b""
@@ -121,7 +121,7 @@ def _hashed(record: Record, exchange: Exchange) -> _Request:
     return request
 
 
-def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record, Exchange]]:
+def _as_replied(logged: Sequence[tuple[Record, LoggedExchange]]) -> list[tuple[Record, LoggedExchange]]:
     """A client may send a step back otherwise than the model wrote it. The reply's own version is the true one."""
     if len(logged) == 1:
         return list(logged)
@@ -152,7 +152,7 @@ def _as_replied(logged: Sequence[tuple[Record, Exchange]]) -> list[tuple[Record,
     return mended
 
 
-def _step_key(exchange: Exchange, place: int, call_id: str | None) -> Any:
+def _step_key(exchange: LoggedExchange, place: int, call_id: str | None) -> Any:
     """A random id names its step. One such as `call_0` is given again in each conversation."""
     if isinstance(call_id, str) and looks_random(call_id):
         return call_id
@@ -174,7 +174,7 @@ def _agree(one: Call, other: Call) -> bool:
     return all(other.arguments.get(name, value) == value for name, value in one.arguments.items())
 
 
-def join_requests(logged: Sequence[tuple[Record, Exchange]], ledger: Ledger) -> Iterator[Draft]:
+def join_requests(logged: Sequence[tuple[Record, LoggedExchange]], ledger: Ledger) -> Iterator[Draft]:
     """Requests that extend one another as one draft. Each step is a target once, as its own response has it."""
     requests = [_hashed(record, exchange) for record, exchange in _as_replied(logged)]
     requests.sort(key=lambda request: request.exchange.refused is not None)  # A free choice of the same step wins.

@@ -7,7 +7,7 @@ from typing import Any
 from tooltune.data_prep.readers import langchain
 from tooltune.data_prep.readers.bodies import (
     MESSAGE_KEYS,
-    Body,
+    LoggedBody,
     is_list_of_objects,
     read_body,
     read_messages,
@@ -39,7 +39,7 @@ _KNOWN_IN_OPTION = {
 
 
 @dataclass(frozen=True)
-class Exchange:
+class LoggedExchange:
     """`own` are the steps that the response holds. Earlier steps are history, which other requests may own.
 
     `ids` are the log's ids of the calls, by the place of their turn. `refused` says why `own` must not be trained on.
@@ -89,7 +89,7 @@ def _ends_with_reply(messages: Any) -> bool:
     return last.get("role") not in ("user", "tool") and last.get("type") not in ("human", "tool")
 
 
-def read_log(row: Json, repairs: set[str]) -> Exchange:
+def read_log(row: Json, repairs: set[str]) -> LoggedExchange:
     """A row that holds both a request and its response."""
     request, response = sides(row)
     exchange = read_exchange(request, response, repairs)
@@ -100,7 +100,7 @@ def read_log(row: Json, repairs: set[str]) -> Exchange:
     return exchange
 
 
-def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
+def read_prompt_completion(row: Json, repairs: set[str]) -> LoggedExchange:
     """TRL trains on the completion alone."""
     exchange = read_log(row, repairs)
     turns = exchange.trace.turns
@@ -113,7 +113,7 @@ def read_prompt_completion(row: Json, repairs: set[str]) -> Exchange:
     return replace(exchange, trace=replace(exchange.trace, turns=tuple(masked)))
 
 
-def read_exchange(request: Json, response: Any, repairs: set[str]) -> Exchange:
+def read_exchange(request: Json, response: Any, repairs: set[str]) -> LoggedExchange:
     """The request's conversation, continued by the response."""
     body = read_body(with_settings(request, response, {}), repairs)
     reply = read_reply(response, repairs)
@@ -139,7 +139,9 @@ def with_settings(request: Json, response: Any, apart: Json) -> Json:
     return request | {key: value for key, value in found.items() if key not in own}
 
 
-def exchange_of(body: Body, reply: list[Message], repairs: set[str], may_be_empty: bool = False) -> Exchange:
+def exchange_of(
+    body: LoggedBody, reply: list[Message], repairs: set[str], may_be_empty: bool = False
+) -> LoggedExchange:
     history = body.messages
     if reply[: len(history)] == history:  # A graph's output is its whole state.
         reply = reply[len(history) :]
@@ -150,7 +152,7 @@ def exchange_of(body: Body, reply: list[Message], repairs: set[str], may_be_empt
     start = len(replace(body, messages=history).trace(set()).turns)
     trace, ids = replace(body, messages=[*history, *reply]).trace_with_ids(repairs)
     start = min(start, len(trace.turns) - 1)
-    return Exchange(trace, tuple(index for index in trace.targets if index >= start), ids, body.choice)
+    return LoggedExchange(trace, tuple(index for index in trace.targets if index >= start), ids, body.choice)
 
 
 def read_reply(response: Any, repairs: set[str]) -> list[Message]:

@@ -12,7 +12,7 @@ from tooltune.data_prep.readers.thoughts import with_thought_apart
 from tooltune.messages.calls import LoggedCall
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.literals import DECODER, check_value, loose, read_list
-from tooltune.messages.parts import Result
+from tooltune.messages.parts import LoggedResult
 from tooltune.messages.tools import read_tools
 from tooltune.messages.turns import result_turns
 from tooltune.trace import Call, Json, Tool, Trace, Turn
@@ -90,13 +90,13 @@ def _paired_by_name(turns: list[Turn]) -> tuple[Turn, ...]:
     for is_result, run in groupby(turns, key=lambda turn: turn.role == "tool"):
         if is_result:
             names = [(turn.content, _RESULT_NAME.match(turn.content)) for turn in run]
-            paired += _answering(paired, [Result(text, name=name[1] if name else None) for text, name in names])
+            paired += _answering(paired, [LoggedResult(text, name=name[1] if name else None) for text, name in names])
         else:
             paired += run
     return tuple(paired)
 
 
-def _answering(earlier: list[Turn], results: list[Result]) -> list[Turn]:
+def _answering(earlier: list[Turn], results: list[LoggedResult]) -> list[Turn]:
     calls = earlier[-1].calls if earlier else ()
     return result_turns(results, [LoggedCall(call) for call in calls])
 
@@ -158,7 +158,7 @@ def read_toolace(row: Json, repairs: set[str]) -> Trace:
             turns.append(replace(turn, content="", calls=calls))
         elif turn.role == "tool" and turn.content.lstrip().startswith("[{"):
             entries = loose(turn.content, repairs, "malformed_record")
-            results = [Result(dumps(entry.get("results", entry)), name=entry.get("name")) for entry in entries]
+            results = [LoggedResult(dumps(entry.get("results", entry)), name=entry.get("name")) for entry in entries]
             turns += _answering(turns, results)
         else:
             turns.append(turn)

@@ -47,7 +47,7 @@ def test_every_recipe_and_config_composes(cli, word):
     if command == "study":
         assert plan.findings(config, [label for arm in plan.arms(config) for label in arm.scorings])
     assert trainer_args(config).trl.learning_rate > 0 and lora_config(config.lora, config.model).r > 0
-    assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "json", "smollm2-135m")
+    assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "auto", "granite-4.0-350m")
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2", "multi_node"])

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests import tiny
 from tests.gradients import forking_model
-from tooltune.inference.batch import Batch, Row
+from tooltune.inference.batch import DecodingBatch, Row
 from tooltune.inference.decoding import decode
 from tooltune.inference.model_setup import for_inference
 from tooltune.inference.prefix_cache import PrefixCache, can_keep_prefixes
@@ -75,8 +75,10 @@ def test_a_batch_holds_its_shared_prefix_once_and_decodes_as_generate_does(kind,
     model, rng = forking_model(kind).eval(), Random(0)
     prefix = rng.choices(range(3, 64), k=300)
     rows = [Row(prefix + rng.choices(range(3, 64), k=rng.randint(1, 30)), rng.randint(2, 9)) for _ in range(10)]
-    widths, step = [], Batch.step
-    monkeypatch.setattr(Batch, "step", lambda self: (widths.append(self._cache.layers[0].keys.shape[2]), step(self)))
+    widths, step = [], DecodingBatch.step
+    monkeypatch.setattr(
+        DecodingBatch, "step", lambda self: (widths.append(self._cache.layers[0].keys.shape[2]), step(self))
+    )
     with for_inference(model):
         list(decode(model, rows, [], batch_size=10, prefixes=PrefixCache()))
     assert 0 < max(widths) < 64

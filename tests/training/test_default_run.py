@@ -145,6 +145,10 @@ def test_a_users_recipe_resumes_a_run_that_began_under_the_former_defaults(cli, 
     metrics = tiny.metrics("run")
     del metrics["schedule"]
     Path("run/metrics.json").write_text(json.dumps(metrics))
+    settings = yaml.safe_load(Path("run/config.yaml").read_text())
+    settings["trainer"]["gradient_checkpointing"] = True
+    Path("run/config.yaml").write_text(yaml.safe_dump(settings))
+    cli("train", "resume=run")
     cli("train", "mine.yaml", "resume=run")
     assert tiny.metrics("run")["best"] == metrics["best"] and metrics["best"]["step"] == 4
 

@@ -61,7 +61,7 @@ def _row_writer(arguments: argparse.Namespace) -> converting.RowWriter:
 
 def convert(arguments: argparse.Namespace) -> None:
     sources = resolve(arguments.inputs)
-    outputs = converting.Outputs(arguments.output, arguments.rejects, arguments.report)
+    outputs = converting.ConvertedFiles(arguments.output, arguments.rejects, arguments.report)
     conversion = converting.Conversion(
         options=_options(arguments),
         write=_row_writer(arguments),

@@ -88,7 +88,7 @@ class GgufChecks:
 
 
 @dataclass
-class Checks:
+class ExportChecks:
     """`reloaded` is how the export agreed with the adapter when transformers had loaded it again."""
 
     reloaded: Agreement

@@ -21,7 +21,7 @@ _PYTHONS = {"True": "true", "False": "false", "None": "null"}
 
 
 @dataclass(frozen=True)
-class Reference:
+class ReferenceStep:
     """One step, with the adapter's reply. `ids` are training's tokens, and `template_ids` its saved template's."""
 
     request: Request
@@ -86,19 +86,19 @@ class Agreement:
         return lines
 
 
-def references(loaded: LoadedModel, policy: Policy, steps: Sequence[Request]) -> list[Reference]:
+def references(loaded: LoadedModel, policy: Policy, steps: Sequence[Request]) -> list[ReferenceStep]:
     """Asks the adapter."""
     log.info("Asking the model %d sample steps.", len(steps))
     replies = dict(shown(policy.replies(steps), "Sample steps", "steps", len(steps)))
     return [
-        Reference(
+        ReferenceStep(
             step, loaded.encode(loaded.fmt.prompt(step.tools, step.turns)), _templated(loaded, step), replies[index]
         )
         for index, step in enumerate(steps)
     ]
 
 
-def compare_reloaded(loaded: LoadedModel, policy: Policy, wanted: Sequence[Reference]) -> Agreement:
+def compare_reloaded(loaded: LoadedModel, policy: Policy, wanted: Sequence[ReferenceStep]) -> Agreement:
     """`loaded` is the export, as transformers reads it back."""
     log.info("Checking the export in transformers.")
     agreement = Agreement()

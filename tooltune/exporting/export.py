@@ -12,8 +12,8 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.errors import RunError, UsageError
 from tooltune.exporting import vllm, weights
 from tooltune.exporting.acceptance import Acceptance
-from tooltune.exporting.checks import Checks
-from tooltune.exporting.comparison import Agreement, Reference, compare_reloaded, references
+from tooltune.exporting.checks import ExportChecks
+from tooltune.exporting.comparison import Agreement, ReferenceStep, compare_reloaded, references
 from tooltune.exporting.gguf_export import GgufExport
 from tooltune.exporting.model_card import Loading, model_card
 from tooltune.exporting.options import Options
@@ -37,7 +37,7 @@ PLACEHOLDER = "path/to/this/folder"
 _BATCH_SIZE = 16
 
 
-def export(source: str, output: Path, options: Options) -> Checks:
+def export(source: str, output: Path, options: Options) -> ExportChecks:
     """The folder appears only if the checks pass. `source` is a run, an adapter or a whole model."""
     refuse_used(output)
     spec = adapters.find(source, ModelConfig(trust_remote_code=options.trust_remote_code), TargetConfig("auto"))
@@ -72,7 +72,7 @@ def export(source: str, output: Path, options: Options) -> Checks:
         del loaded
         # A copied adapter beside a GGUF would only play the same tasks with the same numbers again.
         reloaded = _reload(spec, card, folder, options, wanted, acceptance if options.merge or not gguf else None)
-        checks = Checks(reloaded, options.merge, is_tuned=not card.get("untuned"))
+        checks = ExportChecks(reloaded, options.merge, is_tuned=not card.get("untuned"))
         checks.gguf = gguf.check(fmt, folder, wanted, acceptance) if gguf else None
         checks.acceptance = acceptance.report(output)
         _settle(checks, acceptance, options.tolerance)
@@ -97,7 +97,7 @@ def _stopping_on_sigterm() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-def _observe(loaded: LoadedModel, samples: Samples, acceptance: Acceptance, player: str) -> list[Reference]:
+def _observe(loaded: LoadedModel, samples: Samples, acceptance: Acceptance, player: str) -> list[ReferenceStep]:
     """Notes what the model does, before merging uses it up."""
     with LocalSource(loaded, _BATCH_SIZE).open() as policy:
         steps = samples.steps(loaded.fmt)
@@ -111,7 +111,12 @@ def _observe(loaded: LoadedModel, samples: Samples, acceptance: Acceptance, play
 
 
 def _reload(
-    spec: ModelSpec, card: Json, folder: Path, options: Options, wanted: list[Reference], acceptance: Acceptance | None
+    spec: ModelSpec,
+    card: Json,
+    folder: Path,
+    options: Options,
+    wanted: list[ReferenceStep],
+    acceptance: Acceptance | None,
 ) -> Agreement:
     if options.merge:
         target = TargetConfig(**card["target"])
@@ -126,7 +131,7 @@ def _reload(
     return agreement
 
 
-def _settle(checks: Checks, acceptance: Acceptance, tolerance: float | None) -> None:
+def _settle(checks: ExportChecks, acceptance: Acceptance, tolerance: float | None) -> None:
     """Raises `RunError` if the export is not to be written. The run's report gets the verdicts either way."""
     fault = checks.fault(tolerance) or acceptance.fault()
     if checks.acceptance:

@@ -12,7 +12,7 @@ from tooltune.config import ModelConfig
 from tooltune.exporting import gguf, weights
 from tooltune.exporting.acceptance import Acceptance
 from tooltune.exporting.checks import GgufChecks
-from tooltune.exporting.comparison import Reference
+from tooltune.exporting.comparison import ReferenceStep
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.options import Options
 from tooltune.exporting.runtime_checks import check_runtimes
@@ -55,7 +55,7 @@ class GgufExport:
             _write_gguf(self._toolchain, merged, loaded.fmt, spec.model, folder)
         _write_modelfile(loaded.fmt, self._pinned, self._context, folder)
 
-    def check(self, fmt: Format, folder: Path, wanted: Sequence[Reference], acceptance: Acceptance) -> GgufChecks:
+    def check(self, fmt: Format, folder: Path, wanted: Sequence[ReferenceStep], acceptance: Acceptance) -> GgufChecks:
         def play(runtime: str, policy: Policy) -> None:
             acceptance.play(f"{self._toolchain.kind} in {runtime}", policy, at_once=1)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jinja2
 import yaml
 
-from tooltune.exporting.checks import Checks
+from tooltune.exporting.checks import ExportChecks
 from tooltune.reporting import retention, tables
 from tooltune.store.records import InputRecord, RunRecord
 from tooltune.store.runs import Run
@@ -24,7 +24,7 @@ class Loading:
     vllm_parser: str
 
 
-def model_card(card: Json, run: Path | None, loading: Loading, checks: Checks) -> str:
+def model_card(card: Json, run: Path | None, loading: Loading, checks: ExportChecks) -> str:
     """`card` is the adapter's tooltune.json."""
     report = run / "data_report.json" if run else None
     record = Run.open(run).record if run and report and report.exists() else RunRecord()

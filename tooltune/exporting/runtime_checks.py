@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tooltune.exporting import runtimes
-from tooltune.exporting.comparison import Agreement, Reference, first_difference, means_the_same
+from tooltune.exporting.comparison import Agreement, ReferenceStep, first_difference, means_the_same
 from tooltune.exporting.runtimes import Runtime, RuntimeFailure
 from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.base import DECODER
@@ -90,7 +90,7 @@ class RuntimePolicy:
 def check_runtimes(
     folder: Path,
     fmt: Format,
-    references: Sequence[Reference],
+    references: Sequence[ReferenceStep],
     context: int,
     then: Callable[[str, Policy], None] = lambda name, policy: None,
 ) -> list[RuntimeCheck]:
@@ -126,7 +126,7 @@ def _require_readable_calls(fmt: Format, found: Agreement) -> None:
         )
 
 
-def _turns_thinking_off(runtime: Runtime, fmt: Format, reference: Reference) -> bool:
+def _turns_thinking_off(runtime: Runtime, fmt: Format, reference: ReferenceStep) -> bool:
     """Does so if only that gives the right prompt. For Gemma 4, Ollama ignores the Modelfile's template."""
     if not _prompt_difference(runtime, fmt, reference)[1]:
         return False
@@ -136,7 +136,7 @@ def _turns_thinking_off(runtime: Runtime, fmt: Format, reference: Reference) -> 
     return bool(runtime.request_fields)
 
 
-def _prompt_difference(runtime: Runtime, fmt: Format, reference: Reference) -> tuple[str, bool]:
+def _prompt_difference(runtime: Runtime, fmt: Format, reference: ReferenceStep) -> tuple[str, bool]:
     """How the runtime's prompt differs from training's, and whether that changes its meaning."""
     request = chat_request(fmt, reference.request.tools, reference.request.turns)
     bos = fmt.frame.tokens.get("bos_token", "")

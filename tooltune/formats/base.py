@@ -43,7 +43,7 @@ class Frame:
 
 
 @dataclass(frozen=True)
-class Example:
+class RenderedStep:
     """One step as text. The token `end` follows the target."""
 
     turn: int
@@ -115,13 +115,13 @@ class Format(ABC):
         """The token that ends this reply."""
         return self.frame.end
 
-    def example(self, trace: Trace, turn: int) -> Example:
+    def example(self, trace: Trace, turn: int) -> RenderedStep:
         """The step in which the assistant writes `trace.turns[turn]`."""
         prompt = self.prompt(trace.tools, trace.turns[:turn])
         target = self.target(trace.tools, trace.turns[: turn + 1])
-        return Example(turn, prompt, target, self.end_of(trace.turns[turn]))
+        return RenderedStep(turn, prompt, target, self.end_of(trace.turns[turn]))
 
-    def examples(self, trace: Trace) -> list[Example]:
+    def examples(self, trace: Trace) -> list[RenderedStep]:
         return [self.example(trace, turn) for turn in trace.targets]
 
     def shown(self, tool: Tool) -> Tool:

@@ -67,7 +67,7 @@ def shared_tokens(model: PreTrainedModel, rows: Sequence[Row], prefixes: PrefixC
     return shared if shared >= _WORTH_SHARING else 0
 
 
-class Batch:
+class DecodingBatch:
     """Between calls it holds the logits of each row's next token: `advance` uses them, and `step` makes the next."""
 
     _mask: torch.Tensor
@@ -121,7 +121,7 @@ class Batch:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self._forward(self._tensor([row.new[-1:] for row in self.rows]), self._mask)
 
-    def join(self, other: "Batch") -> None:
+    def join(self, other: "DecodingBatch") -> None:
         """Takes in the other batch's rows. Both must be `can_join`, and made without `prefixes`."""
         assert self._cache is not None and other._cache is not None
         for ours, theirs in zip(self._cache.layers, other._cache.layers, strict=True):

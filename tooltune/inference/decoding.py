@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from transformers import PreTrainedModel
 
-from tooltune.inference.batch import Batch, Row, shared_tokens
+from tooltune.inference.batch import DecodingBatch, Row, shared_tokens
 from tooltune.inference.prefix_cache import PrefixCache
 
 # Places in the cache at the start of a batch: its rows times its longest row, without the prefix that they share.
@@ -36,7 +36,7 @@ def decode(
                 shared = shared_tokens(model, waiting[:size], prefixes)
                 while size > 1 and not _fit(waiting[:size], shared):
                     size -= 1
-                batch = Batch(model, waiting[:size], prefixes)
+                batch = DecodingBatch(model, waiting[:size], prefixes)
                 waiting = waiting[size:]
                 # A few rows that run on and on wait for others like them, rather than have a batch to themselves.
                 yield from _run(batch, stops, may_leave=size // 6 if waiting else 0)
@@ -66,14 +66,14 @@ def _run_shared_prefixes(model: PreTrainedModel, rows: Sequence[Row], prefixes: 
         return
     for prefix in prefixes.worth_running([row.text[:-1] for row in rows]):
         row = Row(prefix, limit=0)
-        Batch(model, [row], prefixes).keep(row)
+        DecodingBatch(model, [row], prefixes).keep(row)
 
 
 def _fit(rows: Sequence[Row], shared: int = 0) -> bool:
     return len(rows) * (max(row.length for row in rows) - shared) <= _BATCH_TOKENS
 
 
-def _run(batch: Batch, stops: Sequence[int], may_leave: int) -> Iterator[Row]:
+def _run(batch: DecodingBatch, stops: Sequence[int], may_leave: int) -> Iterator[Row]:
     steps_since_one_finished = 0
     while True:
         yield from batch.advance(stops)
@@ -95,7 +95,7 @@ class RunningRows:
         self._stops = stops
         self._most_rows = most_rows
         self._waiting: deque[Row] = deque()
-        self._batches: list[Batch] = []
+        self._batches: list[DecodingBatch] = []
 
     def add(self, row: Row) -> None:
         self._waiting.append(row)
@@ -119,7 +119,7 @@ class RunningRows:
             new.append(self._waiting.popleft())
         if not new:
             return
-        batch = Batch(self._model, new)
+        batch = DecodingBatch(self._model, new)
         if self._batches and batch.can_join:
             self._batches[0].join(batch)
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from tooltune.messages.calls import read_calls
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of, refuse_unknown
-from tooltune.messages.parts import Content, Result, read_content, read_result, read_text
+from tooltune.messages.parts import Content, LoggedResult, read_content, read_result, read_text
 from tooltune.trace import Json
 
 _ROLES = {
@@ -132,7 +132,7 @@ def _results(message: Json, body: Any, repairs: set[str]) -> Content:
         body = read_text(body)
     failed = bool(message.get("is_error")) or message.get("status") == "error"
     name = first_of(message, "name", "tool_name")
-    return Content(results=[Result(read_result(body), message.get("tool_call_id"), name, failed)])
+    return Content(results=[LoggedResult(read_result(body), message.get("tool_call_id"), name, failed)])
 
 
 def _add_calls(message: Json, content: Content, repairs: set[str]) -> None:

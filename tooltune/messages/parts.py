@@ -13,7 +13,7 @@ from tooltune.utils.files import dumps
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class LoggedResult:
     """A tool's result, with what the log says of the call that it answers."""
 
     text: str
@@ -29,7 +29,7 @@ class Content:
     words: list[str] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[LoggedCall] = field(default_factory=list)
-    results: list[Result] = field(default_factory=list)
+    results: list[LoggedResult] = field(default_factory=list)
 
 
 # Keys that any part may carry, and that a model neither reads nor writes.
@@ -173,7 +173,7 @@ def _result(part: Json, content: Content, repairs: set[str]) -> None:
     if text.startswith('{"type": "function_result"'):  # Microsoft's Agent Framework logs its own wrapper.
         text = read_result(unpack(text, repairs, "malformed_record").get("result"))
     failed = bool(first_of(part, "is_error", "isError")) or part.get("status") == "error"
-    content.results.append(Result(text, first_of(part, *_RESULT_IDS), first_of(part, "name", "toolName"), failed))
+    content.results.append(LoggedResult(text, first_of(part, *_RESULT_IDS), first_of(part, "name", "toolName"), failed))
 
 
 def _vercel_result(part: Json, content: Content, repairs: set[str]) -> None:

@@ -12,7 +12,7 @@ from tooltune.messages.chat import Message
 from tooltune.messages.faults import BadRecord
 from tooltune.messages.keys import first_of
 from tooltune.messages.literals import DECODER
-from tooltune.messages.parts import Content, Result, read_result
+from tooltune.messages.parts import Content, LoggedResult, read_result
 from tooltune.trace import Role, Turn
 
 # The ids that a log gives the calls of one turn.
@@ -75,11 +75,11 @@ def _results_apart(messages: Sequence[Message]) -> list[Message]:
     return parted
 
 
-def _results_in(run: Sequence[Message]) -> list[Result]:
+def _results_in(run: Sequence[Message]) -> list[LoggedResult]:
     return [result for message in run for result in message.content.results]
 
 
-def _each_call_once(run: list[Message], results: list[Result], repairs: set[str]) -> list[Message]:
+def _each_call_once(run: list[Message], results: list[LoggedResult], repairs: set[str]) -> list[Message]:
     """A call that stands twice under one id was made once, unless it has two different results."""
     ids = [logged.id for message in run for logged in message.content.calls if logged.id]
     if len(ids) == len(set(ids)):
@@ -100,7 +100,7 @@ def _each_call_once(run: list[Message], results: list[Result], repairs: set[str]
     return kept
 
 
-def _one_for_each(results: list[Result], calls: list[LoggedCall], repairs: set[str]) -> list[Result]:
+def _one_for_each(results: list[LoggedResult], calls: list[LoggedCall], repairs: set[str]) -> list[LoggedResult]:
     """Drops a result that stands twice, and parts one that holds the results of all the calls."""
     if len(results) > len(calls) and all(result.call_id for result in results):
         once = list(dict.fromkeys(results))
@@ -125,16 +125,16 @@ def _values_in(text: str) -> list[Any]:
     return []
 
 
-def _part_of_result(value: Any, calls: list[LoggedCall]) -> Result:
+def _part_of_result(value: Any, calls: list[LoggedCall]) -> LoggedResult:
     """It may be wrapped with the name of its tool or the id of its call."""
     if not isinstance(value, dict):
-        return Result(read_result(value))
+        return LoggedResult(read_result(value))
     name = value.get("name") if any(value.get("name") == logged.call.name for logged in calls) else None
     call_id = first_of(value, "tool_call_id", "call_id")
     inside = value.keys() - {"name", "tool_call_id", "call_id", "role"}
     if (name or call_id) and len(inside) == 1 and inside <= set(_VALUE_KEYS):
         value = value[inside.pop()]
-    return Result(read_result(value), call_id, name)
+    return LoggedResult(read_result(value), call_id, name)
 
 
 def _joined(run: list[Message], results: int, is_log: bool, repairs: set[str]) -> list[Message]:
@@ -171,22 +171,22 @@ def _join(first: Message, second: Message) -> Message:
     )
 
 
-def _refuse_late(results: list[Result], calls: list[LoggedCall], earlier_ids: set[str | None]) -> None:
+def _refuse_late(results: list[LoggedResult], calls: list[LoggedCall], earlier_ids: set[str | None]) -> None:
     ids = {None, *(logged.id for logged in calls)}
     for result in results:
         if result.call_id not in ids and result.call_id in earlier_ids:
             raise BadRecord("result_without_call", f"the result of {result.call_id!r:.40} comes after a later turn")
 
 
-def result_turns(results: list[Result], calls: list[LoggedCall]) -> list[Turn]:
+def result_turns(results: list[LoggedResult], calls: list[LoggedCall]) -> list[Turn]:
     """A trace pairs results with calls by order alone. A log pairs them by id, else by name, else by order."""
     return [Turn("tool", result.text, failed=result.failed) for result in _in_call_order(results, calls)]
 
 
-def _in_call_order(results: list[Result], calls: list[LoggedCall]) -> list[Result]:
+def _in_call_order(results: list[LoggedResult], calls: list[LoggedCall]) -> list[LoggedResult]:
     if len(calls) < 2 or not results:
         return results
-    placed: dict[int, Result] = {}
+    placed: dict[int, LoggedResult] = {}
     ids = [logged.id for logged in calls]
     # An id that several calls share does not say which is meant.
     telling = [result.call_id if ids.count(result.call_id) == 1 else None for result in results]
@@ -200,8 +200,11 @@ def _in_call_order(results: list[Result], calls: list[LoggedCall]) -> list[Resul
 
 
 def _place(
-    results: list[Result], marks: Sequence[str | None], call_marks: Sequence[str | None], placed: dict[int, Result]
-) -> list[Result]:
+    results: list[LoggedResult],
+    marks: Sequence[str | None],
+    call_marks: Sequence[str | None],
+    placed: dict[int, LoggedResult],
+) -> list[LoggedResult]:
     """Puts each result with the first free call that has its mark. Gives the results whose mark no call has."""
     left = []
     for result, mark in zip(results, marks, strict=True):

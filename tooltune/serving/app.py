@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from tooltune.errors import UsageError
 from tooltune.inference.worker import Done, Event, Ticket, Worker
 from tooltune.serving.chat_completions import ChatBody
-from tooltune.serving.protocol import ApiError, Body, Writer
+from tooltune.serving.protocol import ApiError, Body, ReplyWriter
 from tooltune.serving.responses import ResponsesBody
 from tooltune.trace import NO_TOOL_FITS, Json
 
@@ -76,7 +76,7 @@ class _Stream(StreamingResponse):
             self._close()
 
 
-async def _events(exchange: _Exchange, writer: Writer) -> AsyncIterator[str]:
+async def _events(exchange: _Exchange, writer: ReplyWriter) -> AsyncIterator[str]:
     yield "".join(writer.opening())
     try:
         while isinstance(event := await exchange.next(), str):

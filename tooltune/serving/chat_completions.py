@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, chat_turns
-from tooltune.serving.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
+from tooltune.serving.protocol import ApiError, Body, ReplyWriter, data_line, new_id, refusal, schema_of, whole_calls
 from tooltune.trace import Json, Turn
 from tooltune.utils.files import dumps
 
@@ -47,11 +47,11 @@ class ChatBody(Body):
         listed = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return tuple(text for text in listed if text)
 
-    def writer(self, model: str, no_tool_reply: str) -> Writer:
+    def writer(self, model: str, no_tool_reply: str) -> ReplyWriter:
         return _ChatWriter(model, no_tool_reply, bool((self.stream_options or {}).get("include_usage")))
 
 
-class _ChatWriter(Writer):
+class _ChatWriter(ReplyWriter):
     def __init__(self, model: str, no_tool_reply: str, streams_usage: bool) -> None:
         super().__init__(model, no_tool_reply)
         self._streams_usage = streams_usage

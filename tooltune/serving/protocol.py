@@ -34,7 +34,7 @@ class ApiError(Exception):
         self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """Writes one reply in an API's shape: whole, or as the events of a stream."""
 
     def __init__(self, model: str, no_tool_reply: str) -> None:
@@ -99,7 +99,7 @@ class Body(BaseModel, ABC):
         """The JSON Schema that an answer must satisfy, or None for free words."""
 
     @abstractmethod
-    def writer(self, model: str, no_tool_reply: str) -> Writer: ...
+    def writer(self, model: str, no_tool_reply: str) -> ReplyWriter: ...
 
     def stops(self) -> tuple[str, ...]:
         return ()

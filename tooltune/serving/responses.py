@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from tooltune.inference.worker import Done
 from tooltune.messages import BadRecord, responses_turns
-from tooltune.serving.protocol import ApiError, Body, Writer, data_line, new_id, refusal, schema_of, whole_calls
+from tooltune.serving.protocol import ApiError, Body, ReplyWriter, data_line, new_id, refusal, schema_of, whole_calls
 from tooltune.trace import Call, Json, Turn
 from tooltune.utils.files import dumps
 
@@ -52,11 +52,11 @@ class ResponsesBody(Body):
         wanted = (self.text and self.text.format) or _TextFormat()
         return schema_of(wanted.type, wanted.json_schema, "text")
 
-    def writer(self, model: str, no_tool_reply: str) -> Writer:
+    def writer(self, model: str, no_tool_reply: str) -> ReplyWriter:
         return _ResponseWriter(model, no_tool_reply, self)
 
 
-class _ResponseWriter(Writer):
+class _ResponseWriter(ReplyWriter):
     def __init__(self, model: str, no_tool_reply: str, body: ResponsesBody) -> None:
         super().__init__(model, no_tool_reply)
         self._envelope = {

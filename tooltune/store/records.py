@@ -17,7 +17,7 @@ VerdictKind = Literal["official", "strict"]
 VERDICT_KINDS: tuple[VerdictKind, ...] = ("official", "strict")
 
 
-class Record(BaseModel):
+class StoredRecord(BaseModel):
     """Is written back as it was read: keys that it lacked stay out, and keys of a later release stay in.
 
     Only fields that were given or assigned are written. So sequences are tuples, which cannot change in place.
@@ -43,7 +43,7 @@ class Stage(StrEnum):
     SAVED = "saved"
 
 
-class Counts(Record):
+class Counts(StoredRecord):
     """The verdicts of one category. `correct` counts the official ones."""
 
     correct: int
@@ -75,7 +75,7 @@ class Counts(Record):
         return self.passed(kind) / self.total
 
 
-class EvalRecord(Record):
+class EvalRecord(StoredRecord):
     """One model's scores on one benchmark. `name` is its folder under eval/, and epoch 0 is the base model."""
 
     name: str
@@ -130,7 +130,7 @@ def epoch_eval_name(epoch: int, prefix: EpochPrefix) -> str:
     return f"{prefix}epoch-{epoch}"
 
 
-class Loss(Record):
+class Loss(StoredRecord):
     """A category of the retention check in which the tuned model is clearly worse. The counts are of right items."""
 
     category: str
@@ -139,7 +139,7 @@ class Loss(Record):
     items: int
 
 
-class Retention(Record):
+class Retention(StoredRecord):
     """`losses` is None until both models have been checked, and if the starting model cannot call tools."""
 
     could_call_tools: bool
@@ -148,7 +148,7 @@ class Retention(Record):
     losses: tuple[Loss, ...] | None = None
 
 
-class BestEpoch(Record):
+class BestEpoch(StoredRecord):
     """The epoch that is kept in adapter/. It has no score if none was measured."""
 
     epoch: int
@@ -156,7 +156,7 @@ class BestEpoch(Record):
     score: float | None
 
 
-class Schedule(Record):
+class Schedule(StoredRecord):
     """How long a run trains, as it was chosen when the run began."""
 
     epochs: float
@@ -165,26 +165,26 @@ class Schedule(Record):
     held_out_until: int | None = None
 
 
-class TrainingFit(Record):
+class TrainingFit(StoredRecord):
     """How many steps of a sample of its own training data the adapter gets right."""
 
     right: int
     steps: int
 
 
-class LossPoint(Record):
+class LossPoint(StoredRecord):
     update: int = Field(validation_alias="step", serialization_alias="step")
     epoch: float
     loss: float
     learning_rate: float
 
 
-class ScoringFailure(Record):
+class ScoringFailure(StoredRecord):
     epoch: int
     error: str
 
 
-class StartingModel(Record):
+class StartingModel(StoredRecord):
     """The model that training began from. `revision` is the commit, if it came from the Hub."""
 
     name: str
@@ -193,7 +193,7 @@ class StartingModel(Record):
     adapter: str | None = None
 
 
-class InputRecord(Record):
+class InputRecord(StoredRecord):
     """One source of data. `sha256` maps each of its files to the hash of the content."""
 
     name: str
@@ -203,7 +203,7 @@ class InputRecord(Record):
     trained_on: bool = True
 
 
-class ScoredModel(Record):
+class ScoredModel(StoredRecord):
     """What a folder made by `eval` is about: a local model with the hashes of its weights, or an endpoint."""
 
     model: Json
@@ -217,7 +217,7 @@ class ScoredModel(Record):
         return at_endpoint or self.model["name"]
 
 
-class RunRecord(Record):
+class RunRecord(StoredRecord):
     """The whole of metrics.json. A training run has `model` and `target`; a folder made by `eval` has `subject`."""
 
     format_version: int = FORMAT_VERSION

@@ -162,6 +162,8 @@ def read_settings(folder: str | Path) -> Json:
         raise UsageError(f"{path / SETTINGS} cannot be read ({first_line(error)}). Restore it from a copy.") from error
     if not isinstance(settings, dict):
         raise UsageError(f"{path / SETTINGS} holds no settings. Restore it from a copy, or start a new run.")
+    if "gradient_checkpointing" in (trainer := settings.get("trainer") or {}):  # Its name in stored runs.
+        trainer["activation_checkpointing"] = trainer.pop("gradient_checkpointing")
     return settings
 
 

@@ -29,7 +29,7 @@ class HttpAddress:
 
 
 @dataclass(frozen=True)
-class Command:
+class ServerCommand:
     """A server that is started as a process, and spoken to on its standard input and output."""
 
     words: list[str]
@@ -42,7 +42,7 @@ class ServerEntry:
     """One server. `name` is for messages, and holds no secret."""
 
     name: str
-    address: Command | HttpAddress
+    address: ServerCommand | HttpAddress
     disabled_tools: frozenset[str] = frozenset()
 
 
@@ -86,7 +86,7 @@ def read_entry(name: str, entry: Json, workspace: Path) -> ServerEntry:
         ) from error
 
 
-def _address(name: str, entry: Json, workspace: Path) -> Command | HttpAddress:
+def _address(name: str, entry: Json, workspace: Path) -> ServerCommand | HttpAddress:
     known = dict(os.environ) | {
         "workspaceFolder": str(workspace),
         "workspaceFolderBasename": workspace.name,
@@ -105,7 +105,7 @@ def _address(name: str, entry: Json, workspace: Path) -> Command | HttpAddress:
     if url := entry.get("url") or entry.get("serverUrl") or entry.get("httpUrl"):
         return HttpAddress(filled(url), {key: filled(value) for key, value in entry.get("headers", {}).items()})
     words = [filled(word) for word in (entry["command"], *entry.get("args", []))]
-    return Command(words, env, filled(entry["cwd"]) if entry.get("cwd") else None)
+    return ServerCommand(words, env, filled(entry["cwd"]) if entry.get("cwd") else None)
 
 
 def _value_of(match: re.Match[str], known: Mapping[str, str], server: str) -> str:

@@ -21,7 +21,7 @@ from mcp.client.streamable_http import streamable_http_client
 from tooltune.errors import UsageError, first_line
 from tooltune.messages import request_tools
 from tooltune.tools.executor import START_SECONDS, Result, ToolsBroke, error_result, output_schemas_in
-from tooltune.tools.mcp_config import Command, HttpAddress, ServerEntry
+from tooltune.tools.mcp_config import HttpAddress, ServerCommand, ServerEntry
 from tooltune.tools.startup import HOST, RESET_FLAG, code_revision
 from tooltune.trace import Call, Json
 from tooltune.utils.files import digest, dumps
@@ -34,7 +34,7 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 def own_process(name: str, command: list[str]) -> ServerEntry:
     """For a file that the user named, which gets the whole environment as any script would."""
-    return ServerEntry(name, Command(command, dict(os.environ)))
+    return ServerEntry(name, ServerCommand(command, dict(os.environ)))
 
 
 class _Denied(ToolsBroke):
@@ -64,7 +64,7 @@ class McpServer:
 
     def resetting(self) -> "McpServer":
         other = copy(self)
-        if isinstance(self._address, Command) and HOST in self._address.words:
+        if isinstance(self._address, ServerCommand) and HOST in self._address.words:
             other._address = replace(self._address, words=[*self._address.words, RESET_FLAG])
         return other
 
@@ -72,14 +72,16 @@ class McpServer:
         return _Connection(self.name, self._address, timeout)
 
 
-def _revision(address: Command | HttpAddress) -> str | None:
+def _revision(address: ServerCommand | HttpAddress) -> str | None:
     if isinstance(address, HttpAddress) or not (code := code_revision(address.words, address.cwd)):
         return None
     return digest([code, {key: value for key, value in address.env.items() if os.environ.get(key) != value}])
 
 
 @asynccontextmanager
-async def _client(address: Command | HttpAddress, errors: IO[str], denials: list[HTTPStatus]) -> AsyncIterator[Client]:
+async def _client(
+    address: ServerCommand | HttpAddress, errors: IO[str], denials: list[HTTPStatus]
+) -> AsyncIterator[Client]:
     """The SDK hides the HTTP status of a failure, so each 401 and 403 is added to `denials`."""
 
     async def note_denial(response: httpx2.Response) -> None:
@@ -105,7 +107,7 @@ async def _client(address: Command | HttpAddress, errors: IO[str], denials: list
 class _Connection(ExitStack):
     """The SDK is asynchronous, so the client lives in a thread with an event loop. Closing it ends the server."""
 
-    def __init__(self, name: str, address: Command | HttpAddress, timeout: float | None) -> None:
+    def __init__(self, name: str, address: ServerCommand | HttpAddress, timeout: float | None) -> None:
         super().__init__()
         self._name = name
         self._timeout = timeout
@@ -122,7 +124,7 @@ class _Connection(ExitStack):
             self.close()
             raise
 
-    async def _hold(self, address: Command | HttpAddress, connected: "Future[Client]") -> None:
+    async def _hold(self, address: ServerCommand | HttpAddress, connected: "Future[Client]") -> None:
         async with _client(address, self._errors, self._denials) as client:
             connected.set_result(client)
             await anyio.sleep_forever()

@@ -36,6 +36,7 @@ _REFUSED = {
     "use the top-level key output_dir, seed, resume or tracker": (
         "output_dir seed data_seed resume_from_checkpoint report_to"
     ),
+    "use trainer.activation_checkpointing": "gradient_checkpointing",
     "use the model.* keys": "model_init_kwargs trust_remote_code",
     "use `tooltune publish`": "push_to_hub hub_token",
     "checkpoints must be whole to resume from": "save_only_model save_on_each_node enable_jit_checkpoint",
@@ -149,8 +150,6 @@ def trainer_args(config: Config) -> TrainerArgs:
     options = dict(trainer)
     if options["num_train_epochs"] == AUTO:
         del options["num_train_epochs"]  # It is set once the data is read.
-    if "gradient_checkpointing" in options:
-        options["activation_checkpointing"] = options.pop("gradient_checkpointing")
     checkpointing = options.get("activation_checkpointing")
     options["activation_checkpointing"] = bool(checkpointing)
     options["per_device_train_batch_size"] *= options.pop("gradient_accumulation_steps")

@@ -35,7 +35,6 @@ _FREE = {
     "trainer.save_steps",
     "trainer.save_total_limit",
     "trainer.activation_checkpointing",
-    "trainer.gradient_checkpointing",
     "trainer.per_device_train_batch_size",
     "trainer.gradient_accumulation_steps",
 }

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from tooltune.credentials import Contents
 from tooltune.data_prep.ledger import Record
-from tooltune.data_prep.readers.bodies import Body, read_body, refuse_unread
-from tooltune.data_prep.readers.logs import Exchange, exchange_of, read_reply, refuse_reason, with_settings
+from tooltune.data_prep.readers.bodies import LoggedBody, read_body, refuse_unread
+from tooltune.data_prep.readers.logs import LoggedExchange, exchange_of, read_reply, refuse_reason, with_settings
 from tooltune.data_prep.readers.spans import conventions
 from tooltune.data_prep.readers.spans.span import Span, opened
 from tooltune.messages.chat import Message
 from tooltune.messages.faults import BadRecord, Dropped, attempt
-from tooltune.messages.parts import Content, Result, read_result, read_text
+from tooltune.messages.parts import Content, LoggedResult, read_result, read_text
 from tooltune.messages.tools import read_tools
 from tooltune.trace import Json, Trace
 
@@ -30,7 +30,7 @@ _WRAPS = Dropped("not_a_model_call", "it wraps other spans of model calls")
 class _ModelCall:
     record: Record
     span: Span
-    body: Body | Dropped
+    body: LoggedBody | Dropped
     reply: list[Message] | Dropped
     left_out: Dropped | None = None
 
@@ -43,7 +43,7 @@ class _ModelCall:
         return [] if isinstance(self.reply, Dropped) else [call for each in self.reply for call in each.content.calls]
 
 
-def model_calls(spans: Sequence[tuple[Record | None, Span]]) -> Iterator[tuple[Record, Exchange | Dropped]]:
+def model_calls(spans: Sequence[tuple[Record | None, Span]]) -> Iterator[tuple[Record, LoggedExchange | Dropped]]:
     """What becomes of each record. Spans that are no model's come without one, as context."""
     by_id: dict[str, Span] = {}
     owners = []
@@ -62,9 +62,9 @@ def model_calls(spans: Sequence[tuple[Record | None, Span]]) -> Iterator[tuple[R
     for place, call in enumerate(calls):
         attempt(_restore_history, call, calls[:place], tool_spans)
     outcomes = [call.fault or attempt(_exchange, call, calls, by_id) for call in calls]
-    traces = [outcome.trace for outcome in outcomes if isinstance(outcome, Exchange)]
+    traces = [outcome.trace for outcome in outcomes if isinstance(outcome, LoggedExchange)]
     for call, outcome in zip(calls, outcomes, strict=True):
-        is_summary = isinstance(outcome, Exchange) and any(_skips_steps(outcome.trace, other) for other in traces)
+        is_summary = isinstance(outcome, LoggedExchange) and any(_skips_steps(outcome.trace, other) for other in traces)
         yield call.record, _WRAPS if is_summary else outcome
 
 
@@ -79,7 +79,7 @@ def _merge(span: Span, twin: Span) -> None:
 
 
 def _read(record: Record, span: Span) -> _ModelCall:
-    def body(request: Json) -> Body:
+    def body(request: Json) -> LoggedBody:
         found = read_body(with_settings(request, opened(span.output), conventions.settings_of(span)), record.repairs)
         refuse_unread(request, Trace("", (), ()), ("input", "prompt"))
         return found
@@ -138,7 +138,7 @@ def _restore_history(call: _ModelCall, earlier: list[_ModelCall], tool_spans: li
     if call.left_out or isinstance(call.reply, Dropped):
         return
     sound = [each for each in reversed(earlier) if not each.fault]
-    if isinstance(call.body, Body):
+    if isinstance(call.body, LoggedBody):
         new = _unanswering(call.body.messages)
         new = _without_earlier_results(new, next((each for each in sound if each.calls), None))
         ids = {result.call_id for message in new for result in message.content.results} - {None, ""}
@@ -152,7 +152,7 @@ def _restore_history(call: _ModelCall, earlier: list[_ModelCall], tool_spans: li
             return
     else:
         return
-    if previous and isinstance(previous.body, Body) and isinstance(previous.reply, list):
+    if previous and isinstance(previous.body, LoggedBody) and isinstance(previous.reply, list):
         call.record.repairs.add("history_restored")
         call.body = replace(previous.body, messages=[*previous.body.messages, *previous.reply, *new])
         if not new:  # The two spans are pieces of one reply.
@@ -170,15 +170,15 @@ def _unanswering(messages: list[Message]) -> list[Message]:
 
 def _without_earlier_results(results: list[Message], previous: _ModelCall | None) -> list[Message]:
     """Where a request has lost the calls of several rounds, the results of all those rounds stand together."""
-    if previous is None or not isinstance(previous.body, Body) or len(results) <= len(previous.calls):
+    if previous is None or not isinstance(previous.body, LoggedBody) or len(results) <= len(previous.calls):
         return results
     earlier = results[: -len(previous.calls)]
     known = [message for message in previous.body.messages if message.content.results]
     return results[len(earlier) :] if known[-len(earlier) :] == earlier else results
 
 
-def _asked(body: Body | Dropped) -> list[list[str]]:
-    messages = body.messages if isinstance(body, Body) else []
+def _asked(body: LoggedBody | Dropped) -> list[list[str]]:
+    messages = body.messages if isinstance(body, LoggedBody) else []
     return [message.content.words for message in messages if message.role == "user" and not message.content.results]
 
 
@@ -192,12 +192,12 @@ def _result_of(span: Span, previous: _ModelCall) -> Message:
     ]
     if isinstance(output, dict) and output.keys() == {"content"}:
         output = output["content"]
-    return Message("tool", Content(results=[Result(read_result(output), logged.id, span.name, bool(span.error))]))
+    return Message("tool", Content(results=[LoggedResult(read_result(output), logged.id, span.name, bool(span.error))]))
 
 
-def _exchange(call: _ModelCall, calls: list[_ModelCall], by_id: dict[str, Span]) -> Exchange:
+def _exchange(call: _ModelCall, calls: list[_ModelCall], by_id: dict[str, Span]) -> LoggedExchange:
     body, reply = call.body, call.reply
-    assert isinstance(body, Body) and isinstance(reply, list)
+    assert isinstance(body, LoggedBody) and isinstance(reply, list)
     above = list(_ancestors(call.span, by_id))
     if above and not body.system and not any(message.role == "system" for message in body.messages):
         body = replace(body, system=_instructions(above[0], body))
@@ -205,14 +205,14 @@ def _exchange(call: _ModelCall, calls: list[_ModelCall], by_id: dict[str, Span])
     called = {logged.call.name for message in (*body.messages, *reply) for logged in message.content.calls}
     if called and not body.tools:
         offers = [read_tools(conventions.settings_of(span).get("tools"), set()) for span in above]
-        offers += [each.body.tools for each in calls if isinstance(each.body, Body)]
+        offers += [each.body.tools for each in calls if isinstance(each.body, LoggedBody)]
         if tools := next((tools for tools in offers if called <= {tool.name for tool in tools}), None):
             call.record.repairs.add("tools_from_another_span")
             body = replace(body, tools=tools)
     return exchange_of(body, reply, call.record.repairs)
 
 
-def _instructions(parent: Span, body: Body) -> str:
+def _instructions(parent: Span, body: LoggedBody) -> str:
     """Those of the agent's span, if it was asked the same."""
     given = opened(parent.input)
     asked = "\n".join(next(iter(_asked(body)), ()))

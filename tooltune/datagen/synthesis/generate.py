@@ -11,7 +11,7 @@ from tooltune.data_prep.tool_lists import open_tools
 from tooltune.datagen.outputs import Outputs, rows_in
 from tooltune.datagen.synthesis import summary
 from tooltune.datagen.synthesis.batch import Batch
-from tooltune.datagen.synthesis.journal import Journal
+from tooltune.datagen.synthesis.journal import TeacherJournal
 from tooltune.datagen.synthesis.knowledge import study_tools
 from tooltune.datagen.synthesis.seeds import Seeds, read_seeds
 from tooltune.datagen.synthesis.teacher import CapReached, Teacher
@@ -60,7 +60,7 @@ def generate(job: GenerateJob, source: PolicySource) -> None:
         raise UsageError(f"{job.tools} holds only schemas, which cannot be run. Leave --run-tools out.")
     # They reach the teacher and the output, so keys in them are redacted.
     seed_traces = traces_at(job.seeds, job.tools, redact=True) if job.seeds else []
-    journal = Journal(job.beside_output(".journal"))
+    journal = TeacherJournal(job.beside_output(".journal"))
     with (
         closing(Toolbox(offered, job.run_tools, journal)) as toolbox,
         Teacher(job.teacher, source, journal, job.max_tokens, job.thinking_tokens) as teacher,

@@ -9,7 +9,7 @@ from tooltune.trace import Json
 from tooltune.utils.files import append_journal, read_journal, write_jsonl
 
 
-class Journal:
+class TeacherJournal:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._rows = {row["key"]: row for row in read_journal(path)}

@@ -12,7 +12,7 @@ from tooltune.datagen.synthesis.arguments import Argument
 from tooltune.datagen.synthesis.calls import CallPlanner, NoPlan
 from tooltune.datagen.synthesis.knowledge import Knowledge
 from tooltune.datagen.synthesis.plan import Detail, Exchange, Move, Wish
-from tooltune.datagen.synthesis.seeds import Example
+from tooltune.datagen.synthesis.seeds import SeedTurn
 from tooltune.datagen.synthesis.teacher import Asking
 from tooltune.datagen.synthesis.text import as_text, fields, mentions, pattern_of, swapped
 from tooltune.datagen.synthesis.toolbox import Action
@@ -64,7 +64,7 @@ def wishes_in(request: str, actions: Sequence[Action], known: Knowledge) -> tupl
     return tuple(wishes.values())
 
 
-def _asking(words: str, reply: Example, swaps: dict[str, Any], known: Knowledge) -> Exchange:
+def _asking(words: str, reply: SeedTurn, swaps: dict[str, Any], known: Knowledge) -> Exchange:
     """A request that lacks what the user gives in the next turn."""
     for wish in wishes_in(swapped(reply.request, swaps), reply.actions, known):
         if wish.details:
@@ -75,13 +75,13 @@ def _asking(words: str, reply: Example, swaps: dict[str, Any], known: Knowledge)
 class _Retelling:
     """Makes a seed's calls again. `swaps` maps the text of each old value to its new one."""
 
-    def __init__(self, calls: CallPlanner, seed: Sequence[Example]) -> None:
+    def __init__(self, calls: CallPlanner, seed: Sequence[SeedTurn]) -> None:
         self.swaps: dict[str, Any] = {}
         self._calls = calls
         self._words = " ".join(example.request for example in seed)
         self._in_results: dict[str, Any] = {}
 
-    def turn(self, example: Example) -> Asking[Example]:
+    def turn(self, example: SeedTurn) -> Asking[SeedTurn]:
         steps = []
         for step in example.steps:
             actions = []

@@ -27,7 +27,7 @@ class Link:
 
 
 @dataclass(frozen=True)
-class Example:
+class SeedTurn:
     """One user turn of a seed. The calls of a step were made together.
 
     `is_whole` is false if it has a call to a tool that is not offered, or leans on history that is left out here.
@@ -46,13 +46,13 @@ class Example:
 @dataclass
 class Seeds:
     system: tuple[Turn, ...] = ()
-    conversations: list[list[Example]] = field(default_factory=list)
+    conversations: list[list[SeedTurn]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
     # The names of the arguments whose value a user said.
     said: set[str] = field(default_factory=set)
 
     @property
-    def examples(self) -> list[Example]:
+    def examples(self) -> list[SeedTurn]:
         return [example for conversation in self.conversations for example in conversation]
 
     @property
@@ -88,7 +88,7 @@ def _read(trace: Trace, toolbox: Toolbox, seeds: Seeds) -> None:
         offered = [each for each in turn.calls if each.call.name in toolbox.tools]
         steps = tuple(tuple(map(_action, step)) for _, step in groupby(offered, lambda each: each.step))
         is_whole = len(offered) == len(turn.calls) and all(each.role in ("system", "user") for each in turn.given)
-        example = Example(request, steps, turn.answer.content if turn.answer else "", is_whole)
+        example = SeedTurn(request, steps, turn.answer.content if turn.answer else "", is_whole)
         for action in example.actions:
             seeds.said |= {name for name, value in action.call.arguments.items() if mentions(words, value)}
             seeds.links += [link for link in _links(action, earlier, words) if link not in seeds.links]

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tooltune.datagen.synthesis.journal import Journal
+from tooltune.datagen.synthesis.journal import TeacherJournal
 from tooltune.errors import RunError
 from tooltune.formats.grammar import Constraint
 from tooltune.inference.request import Policy, PolicySource, Request, Sampling
@@ -61,7 +61,7 @@ def ask_for_value(question: Question) -> Asking[Any]:
 class Teacher(ExitStack):
     """The model is loaded only if a question has no saved answer. `thinking_tokens` is added to each reply's limit."""
 
-    def __init__(self, name: str, source: PolicySource, journal: Journal, cap: int | None, thinking_tokens: int):
+    def __init__(self, name: str, source: PolicySource, journal: TeacherJournal, cap: int | None, thinking_tokens: int):
         super().__init__()
         self.name = name
         self.prompt_tokens = 0

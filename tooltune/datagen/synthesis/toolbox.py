@@ -11,7 +11,7 @@ from typing import Any
 from tooltune.data_prep.tool_lists import Offered
 from tooltune.datagen.synthesis import prompts
 from tooltune.datagen.synthesis.arguments import Argument, arguments_of
-from tooltune.datagen.synthesis.journal import Journal
+from tooltune.datagen.synthesis.journal import TeacherJournal
 from tooltune.datagen.synthesis.teacher import Asking, ask_for_value
 from tooltune.datagen.synthesis.text import as_text, fields, identifiers, leaves, swapped
 from tooltune.redaction import VAULT
@@ -34,7 +34,7 @@ class Action:
 class Toolbox:
     """`examples` are results to imitate, such as those of the seeds."""
 
-    def __init__(self, offered: Offered, run_all: bool, journal: Journal) -> None:
+    def __init__(self, offered: Offered, run_all: bool, journal: TeacherJournal) -> None:
         executor = offered.executor
         self.tools = {tool.name: tool for tool in offered.tools}
         self.arguments: dict[str, list[Argument]] = {tool.name: arguments_of(tool) for tool in offered.tools}

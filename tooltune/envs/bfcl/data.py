@@ -175,7 +175,9 @@ def _multi_turn_item(
         withheld = row.get("missed_function", {}).get(str(number))
         turns = tuple(Turn(message["role"], message["content"]) for message in messages)
         new_tools = tuple(tools.pop(name) for name in withheld or () if name in tools)
-        requests.append(multi_turn.Request((Turn("user", _MORE_TOOLS),) if withheld else turns, new_tools, reference))
+        requests.append(
+            multi_turn.ScriptedTurn((Turn("user", _MORE_TOOLS),) if withheld else turns, new_tools, reference)
+        )
     return MultiTurnItem(
         row["id"], category, tuple(tools.values()), tuple(requests), row["involved_classes"], row["initial_config"]
     )

@@ -12,7 +12,7 @@ CATEGORIES = ["multi_turn_base", "multi_turn_miss_func", "multi_turn_miss_param"
 
 
 @dataclass(frozen=True)
-class Request:
+class ScriptedTurn:
     """One user turn. `new_tools` were withheld until now, and `reference` holds the right calls as Python text."""
 
     turns: tuple[Turn, ...]
@@ -25,7 +25,7 @@ class MultiTurnItem:
     id: str
     category: str
     tools: tuple[Tool, ...]
-    requests: tuple[Request, ...]
+    requests: tuple[ScriptedTurn, ...]
     classes: list[str]
     initial: Json
 

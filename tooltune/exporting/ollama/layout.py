@@ -41,7 +41,7 @@ Pieces = tuple[str | Slot, ...]
 
 
 @dataclass(frozen=True)
-class Kind:
+class MessageKind:
     """What sets a message's text apart. A reply is `current` when no user message follows it."""
 
     role: str
@@ -109,11 +109,11 @@ class Layout:
     def opening(self, system: bool, tools: bool) -> Pieces:
         """The start of the prompt, to the end of the system prompt or the tools."""
         try:
-            return self._split(_start(system), tools, [_message(Kind("user"), _THIS)])[0]
+            return self._split(_start(system), tools, [_message(MessageKind("user"), _THIS)])[0]
         except TemplateError:  # Some templates need tools, and some take no system prompt.
             return ()
 
-    def message(self, before: str, kind: Kind) -> Pieces | None:
+    def message(self, before: str, kind: MessageKind) -> Pieces | None:
         """What a message adds after what `before` names, or None if the template refuses that."""
         history, tools = _HISTORIES[before]
         if before == kind.role == "tool":
@@ -238,7 +238,7 @@ def _text(part: str, owner: str) -> str:
     return f'\t@@{part}{owner}"@@\t'
 
 
-def _message(kind: Kind, owner: str, calls: int = 1) -> Turn:
+def _message(kind: MessageKind, owner: str, calls: int = 1) -> Turn:
     call = Call(f"zzname{owner}zz", {f"zzkey{owner}": "zzvalue"})
     return Turn(
         kind.role,  # type: ignore[arg-type]
@@ -252,7 +252,7 @@ def _start(system: bool) -> list[Turn]:
     return [Turn("system", _text("system", _BEFORE))] if system else []
 
 
-def _followed(kind: Kind, calls: int) -> list[Turn]:
+def _followed(kind: MessageKind, calls: int) -> list[Turn]:
     """The message, and what must follow it to make it of that kind."""
     turns = [_message(kind, _THIS, calls)]
     if kind.calls:
@@ -262,13 +262,13 @@ def _followed(kind: Kind, calls: int) -> list[Turn]:
     return turns
 
 
-_WORDS = Kind("assistant")
-_CALLS = Kind("assistant", words=False, calls=True)
-_QUESTION = _message(Kind("user"), _OTHER)
+_WORDS = MessageKind("assistant")
+_CALLS = MessageKind("assistant", words=False, calls=True)
+_QUESTION = _message(MessageKind("user"), _OTHER)
 _ANSWER = _message(_WORDS, _OTHER)
-_RESULT = _message(Kind("tool"), _OTHER)
-_AFTER_USER = [_message(Kind("user"), _BEFORE)]
-_AFTER_RESULT = [_QUESTION, _message(_CALLS, _OTHER), _message(Kind("tool"), _BEFORE)]
+_RESULT = _message(MessageKind("tool"), _OTHER)
+_AFTER_USER = [_message(MessageKind("user"), _BEFORE)]
+_AFTER_RESULT = [_QUESTION, _message(_CALLS, _OTHER), _message(MessageKind("tool"), _BEFORE)]
 
 # For each thing that may stand before a message: a conversation that ends with it, and whether it offers tools.
 _HISTORIES: dict[str, tuple[list[Turn], bool]] = {
@@ -276,7 +276,7 @@ _HISTORIES: dict[str, tuple[list[Turn], bool]] = {
     "words": ([_QUESTION, _message(_WORDS, _BEFORE)], True),
     "calls": ([_QUESTION, _message(_CALLS, _BEFORE)], True),
     "tool": (_AFTER_RESULT, True),
-    "system": ([_QUESTION, _ANSWER, _message(Kind("system"), _BEFORE)], True),
+    "system": ([_QUESTION, _ANSWER, _message(MessageKind("system"), _BEFORE)], True),
     # A reply with neither words nor calls has no mark, so the message after it carries its text.
     "user+silence": ([*_AFTER_USER, Turn("assistant")], True),
     "tool+silence": ([*_AFTER_RESULT, Turn("assistant")], True),

@@ -13,7 +13,7 @@ import jinja2
 from tooltune.exporting import gguf
 from tooltune.exporting.ollama.call_arguments import ArgumentWriter
 from tooltune.exporting.ollama.go_template import Code, action, block, cases, quote, switch, text
-from tooltune.exporting.ollama.layout import STARTS, Kind, Layout, Pieces, Slot
+from tooltune.exporting.ollama.layout import STARTS, Layout, MessageKind, Pieces, Slot
 from tooltune.exporting.ollama.pinning import SIGNATURE, signature
 from tooltune.formats import ArrayFormat, Format, NativeFormat
 from tooltune.formats.array import DECOY
@@ -103,33 +103,33 @@ class _Writer:
 
     def _message(self) -> Code:
         replies = ("words", "calls", "user+silence", "tool+silence")
-        user = self._after(Kind("user"), *replies, "tool", "system", *STARTS)
+        user = self._after(MessageKind("user"), *replies, "tool", "system", *STARTS)
         user += action('$before = "user"')
-        system = self._after(Kind("system"), "words", "user", "tool")
+        system = self._after(MessageKind("system"), "words", "user", "tool")
         system = system + action('$before = "system"') if system else user
         branches = {
             'eq $message.Role "user"': user,
-            'eq $message.Role "tool"': self._after(Kind("tool"), "calls", "tool") + action('$before = "tool"'),
+            'eq $message.Role "tool"': self._after(MessageKind("tool"), "calls", "tool") + action('$before = "tool"'),
             'eq $message.Role "system"': block("if $index", system),
             "$message.ToolCalls": self._calling() + action('$before = "calls"'),
-            "$message.Content": self._reply(Kind("assistant")) + action('$before = "words"'),
+            "$message.Content": self._reply(MessageKind("assistant")) + action('$before = "words"'),
         }
         return cases(branches, action('$before = print $before "+silence"'))
 
     def _calling(self) -> Code:
-        kind = Kind("assistant", calls=True)
+        kind = MessageKind("assistant", calls=True)
         calls_alone = self._reply(replace(kind, words=False))
         return cases({"$message.Content": self._reply(kind) or calls_alone}, calls_alone)
 
-    def _reply(self, kind: Kind) -> Code:
-        def by_place(kind: Kind) -> Code:
+    def _reply(self, kind: MessageKind) -> Code:
+        def by_place(kind: MessageKind) -> Code:
             befores = ("user", "tool", "system", *STARTS)
             current = self._after(replace(kind, current=kind.calls), *befores)
             return cases({"gt $index $lastUser": current}, self._after(kind, *befores))
 
         return cases({"$message.Thinking": by_place(replace(kind, thought=True))}, by_place(kind))
 
-    def _after(self, kind: Kind, *befores: str) -> Code:
+    def _after(self, kind: MessageKind, *befores: str) -> Code:
         """The code for a message of this kind, whatever stands before it."""
         learned = {before: self._layout.message(before, kind) for before in befores}
         found = {before: pieces for before, pieces in learned.items() if pieces}

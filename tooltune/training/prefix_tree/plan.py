@@ -24,7 +24,7 @@ _OVERHEAD = {"cpu": 32, "cuda": 1024}
 
 
 @dataclass(frozen=True)
-class Plan:
+class ComputePlan:
     forward: Forward
     packer: Packer
     checkpointing: bool
@@ -46,7 +46,9 @@ def checked_forward(
     return Forward(model, device, attention, chunked=ranks.once(lambda: self_check.head_can_be_chunked(model, sample)))
 
 
-def make_plan(forward: Forward, sharing: SharingConfig, longest: int, ranks: Ranks, checkpointing: bool | None) -> Plan:
+def make_plan(
+    forward: Forward, sharing: SharingConfig, longest: int, ranks: Ranks, checkpointing: bool | None
+) -> ComputePlan:
     """The same for every rank. `checkpointing` is the user's choice, or None to have it chosen."""
     shards = ranks.size if shards_weights() else 1
     estimates = ranks.gather(ranks.each(lambda: memory.estimate_capacity(forward, longest, shards)))
@@ -56,7 +58,7 @@ def make_plan(forward: Forward, sharing: SharingConfig, longest: int, ranks: Ran
     if checkpoints and checkpointing is None:
         log.info("Checkpointing activations: about %d tokens fit in memory without it.", capacity.plain)
     switch = self_check.rope_switch(forward.model.config)
-    return Plan(forward, packer_for(shares, forward.device, budget, capacity.ancestor_cost, switch), checkpoints)
+    return ComputePlan(forward, packer_for(shares, forward.device, budget, capacity.ancestor_cost, switch), checkpoints)
 
 
 def group_size(
