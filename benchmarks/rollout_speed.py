@@ -66,7 +66,7 @@ def main() -> None:
     loaded = models.load(adapters.find(arguments.run, ModelConfig(), TargetConfig()))
     tasks = own_tasks(tasks_at(arguments.tasks, None), None, arguments.limit)
 
-    # Both sides get merged weights and the same kernels, and the baseline is given exactly the steps that ours took.
+    # Both sides get the same weights and kernels, and the baseline is given exactly the steps that ours took.
     with for_inference(loaded.model):
         policy = _Recording(loaded)
         started = time.perf_counter()
