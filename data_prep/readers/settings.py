@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from tooltune.messages.faults import BadRecord, Dropped
@@ -36,7 +37,18 @@ def is_definition(value: Any) -> bool:
 
 def definitions(value: Any) -> list[Json] | None:
     """The value as a tool list, if it is one. Under the same key, a log may list only the names."""
-    value = _opened(value)
+    if not value:
+        return None
+    return _definitions_in_text(value) if isinstance(value, str) else _definitions(value)
+
+
+@lru_cache(maxsize=16)
+def _definitions_in_text(text: str) -> list[Json] | None:
+    """Span after span repeats one tool list, which is most of what there is to parse."""
+    return _definitions(_opened(text))
+
+
+def _definitions(value: Any) -> list[Json] | None:
     items = [_opened(item) for item in value] if isinstance(value, list) else []
     return items if any(map(is_definition, items)) and all(isinstance(item, dict) for item in items) else None
 

@@ -35,6 +35,7 @@ class EvalCallback(TrainerCallback):
         self._loaded = loaded
         self._scorer = scorer
         self._card_facts = card_facts
+        self._began: tuple[float, int] | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
@@ -45,9 +46,12 @@ class EvalCallback(TrainerCallback):
         # Before the first update, or on a resume from a checkpoint whose scoring was cut short.
         if update % len(self._trainer.updates) == 0 or update == state.max_steps:
             self._close_epoch(update)
-        self._began = (time.monotonic(), update)
         hidden = None if self._ranks.main else True  # With None, tqdm draws only in a terminal.
         self._bar = tqdm(total=state.max_steps, initial=update, desc="Training", leave=False, disable=hidden)
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        # The reference's pass comes before the first step, and is no part of the pace.
+        self._began = self._began or (time.monotonic(), state.global_step)
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, float], **_: object
@@ -63,7 +67,7 @@ class EvalCallback(TrainerCallback):
         self._record.history += (point,)
         self._job.tracker.loss(point, self._trainer.throughput())
         self._bar.set_postfix(loss=f"{point.loss:.3f}")
-        if self._bar.disable:
+        if self._bar.disable and self._began:
             started, first = self._began
             left = time_left(time.monotonic() - started, point.update - first, state.max_steps - point.update)
             log.info("Step %d of %d: loss %.3f.%s", point.update, state.max_steps, point.loss, left)
