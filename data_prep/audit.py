@@ -103,7 +103,7 @@ def _teaching_warnings(ledger: Ledger, counts: StepCounts) -> list[str]:
     if ledger.call_steps and not counts.declines:
         warnings.append(
             "No example declines to call, so this data teaches the model to call whatever is asked. "
-            "Add some with --no-call or --off-topic (data.augment.no_call in training)."
+            "If that is not meant, add some with --no-call or --off-topic (data.augment.no_call in training)."
         )
     if missing := ledger.dropped["no_tool_list"]:
         warnings.append(f"{missing} records make calls, but list no tools. {MENDS['no_tool_list']}")

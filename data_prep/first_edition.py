@@ -1,4 +1,4 @@
-"""The rules by which release 0.1.0 read data. They apply only while a run that it began is resumed.
+"""The rules by which runs of template edition 1 read their data. They apply only while such a run is resumed.
 
 It redacted more, found more overlap, and read a folder's held-out files.
 """

@@ -203,11 +203,12 @@ def train_by_heart(model, data, folder, bits=None, **settings):
     trainer = {"num_train_epochs": 1, "learning_rate": 5e-3, "per_device_train_batch_size": 10, "save_steps": 1000}
     defaults = {
         "model": {"name": str(model), "bits": bits},
+        "target": {"name": "json"},
         "trainer": trainer,
         "eval": {"enabled": False},
         "sharing": {"group": False},
     }
-    source = {"path": f"{data}@weight=240", "decontaminate": False}
+    source = {"path": f"{data}@weight=240", "decontaminate": False, "replay": 0}
     return tooltune.train(**defaults | settings, data=source, output_dir=str(folder))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
         "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
     }
     pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/tasks.md", "docs/mistakes.md"]
-    pages += ["docs/shipping.md", "README.md"]
+    pages += ["docs/shipping.md", "README.md", "docs/tutorial.md"]
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     for _, command, *words in (shlex.split(line, comments=True) for line in lines):
         assert cli(command, *words, *small.get(command, [])).out
@@ -48,6 +49,11 @@ def test_the_example_environment_passes_with_a_model_that_knows_the_sum(tuned):
     exec(code.replace("runs/first", str(tuned)), names)
     (episode,) = names["episodes"]
     assert episode.verdict.strict and episode.trace.turns == tiny.LESSONS[0].turns
+
+
+def test_the_reference_is_what_the_code_gives():
+    page = runpy.run_path(str(ROOT / "docs/make_reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text() == page, "Run: python docs/make_reference.py"
 
 
 def test_links_lead_somewhere():

@@ -42,7 +42,7 @@ def test_a_family_trains_and_its_gguf_does_the_task_with_the_prompts_of_training
     lesson = tiny.write(tmp_path / "lesson.jsonl", [SERIAL_LESSON if family == "llama-3.2" else LESSON])
     run = tooltune.train(
         model=preset | {"name": str(families.save(tmp_path / "base", family))},
-        data={"path": f"{lesson}@weight=80", "decontaminate": False},
+        data={"path": f"{lesson}@weight=80", "decontaminate": False, "replay": 0},
         target={"name": "auto"},
         trainer={"num_train_epochs": 1, "learning_rate": 1e-2, "per_device_train_batch_size": 1, "save_steps": 1000},
         eval={"enabled": False, "max_new_tokens": 200},

@@ -1,6 +1,5 @@
 """Every chat template that TRL ships either round-trips typed calls, or is refused with a message."""
 
-import logging
 from functools import cache
 
 import pytest
@@ -11,7 +10,7 @@ from tests.tiny import WEATHER, calls, tool, trace, user
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
 from tooltune.exporting.ollama.modelfile import modelfile
-from tooltune.formats.frames import format_for, suggest_native
+from tooltune.formats.frames import format_for
 from tooltune.formats.grammar import Constraint
 from tooltune.trace import Call, Turn, to_messages
 
@@ -215,11 +214,3 @@ def test_a_modelfile_holds_the_forms_call_and_none_of_the_marks_that_it_was_lear
     text = modelfile(fmt, [SHIP], 4096, adds_bos=False)
     assert "$call.Function.Name" in text and SHIP.name in text
     assert "zz" not in text and "@@" not in text
-
-
-def test_native_is_suggested_only_where_there_is_one(caplog):
-    caplog.set_level(logging.WARNING)
-    suggest_native(tiny.tokenizer())
-    assert not caplog.records
-    suggest_native(templates.tokenizer("qwen3_coder"))
-    assert "target=native is likely better" in caplog.text

@@ -146,10 +146,12 @@ def test_a_users_recipe_resumes_a_run_that_began_under_the_former_defaults(cli, 
     del metrics["schedule"]
     Path("run/metrics.json").write_text(json.dumps(metrics))
     settings = yaml.safe_load(Path("run/config.yaml").read_text())
+    del settings["kl"]
     settings["trainer"]["gradient_checkpointing"] = True
     Path("run/config.yaml").write_text(yaml.safe_dump(settings))
     cli("train", "resume=run")
     cli("train", "mine.yaml", "resume=run")
+    assert "target.name was json" in cli("train", "mine.yaml", "resume=run", "target=auto", code=2).err
     assert tiny.metrics("run")["best"] == metrics["best"] and metrics["best"]["step"] == 4
 
 

@@ -248,7 +248,7 @@ def test_a_dry_run_needs_no_weights(cli, quick, tmp_path):
     (tiny.save_model(tmp_path / "light") / "model.safetensors").unlink()
     settings = [*quick, "model.name=light", "dry_run=true"]
     out = cli("train", *settings).out
-    assert "Read 5 records" in out and "⟦[{" in out and "4 steps of 4 traces" in out and not Path("runs").exists()
+    assert "Read 5 records" in out and "⟦[{" in out and "4 updates of 4 traces" in out and not Path("runs").exists()
     assert "lora.target_modules" in cli("train", *settings, "lora.target_modules=[none]", code=2).err
 
 

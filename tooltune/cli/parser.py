@@ -108,8 +108,8 @@ def _add_serving_commands(commands: Commands) -> None:
         command.add_argument("--trust-remote-code", action="store_true", help="let the base model run its own code")
 
 
-def parse(argv: list[str]) -> argparse.Namespace:
-    """The `key=value` settings of a job are left in `words`, for Hydra."""
+def build() -> tuple[argparse.ArgumentParser, Commands]:
+    """The parser of the command line, and its commands."""
     parser = _Parser(prog="tooltune", description="Teach a language model to call tools.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     _add_recipe_commands(commands)
@@ -118,6 +118,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     _add_result_commands(commands)
     add_export_commands(commands)
     _add_serving_commands(commands)
+    return parser, commands
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    """The `key=value` settings of a job are left in `words`, for Hydra."""
+    parser, commands = build()
     arguments, rest = parser.parse_known_args(argv)
     takes_settings = arguments.handler == "jobs:run"
     if unknown := [word for word in rest if word.startswith("-") or not takes_settings]:

@@ -12,6 +12,7 @@ from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
 from tooltune.evaluation.suite import Suite
 from tooltune.formats.base import EDITION
+from tooltune.former_defaults import with_former_defaults
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec, edition_in
 from tooltune.inference.request import Policy, PolicySource
@@ -54,6 +55,8 @@ def evaluate(config: Config, source: str | None, chosen: Collection[str] = ()) -
     if config.eval.endpoint.url and config.target.name == AUTO and not {"target", "target.name"} & set(chosen):
         config = replace(config, target=replace(config.target, name="json"))  # Its model's template cannot be seen.
     ranks = launch.current()
+    if source is None:
+        config = ranks.once(lambda: with_former_defaults(config, config.output_dir, chosen))
     spec = ranks.each(lambda: adapters.find_as_asked(source, config.model, config.target, chosen))
     spec = replace(spec, edition=ranks.once(lambda: edition_in(config.output_dir)))
     subject = identify(spec, config.eval.endpoint)

@@ -38,12 +38,6 @@ _FREE = {
     "trainer.per_device_train_batch_size",
     "trainer.gradient_accumulation_steps",
 }
-_FORMER_DEFAULTS: dict[str, Json] = {
-    "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
-    "target": {"name": "json"},
-    "data": {"validation": 0.0, "replay": 0.0},
-    "trainer": {"max_length": 4096, "num_train_epochs": 2, "per_device_train_batch_size": 4},
-}
 _FIXED_FACTS = ("model", "target", "traces_per_step", "token_hash")
 
 
@@ -109,22 +103,6 @@ def check_folder(config: Config, claim: Claim) -> None:
             f"{config.resume} cannot go on with other settings: {listed}. Restore them, or start a new run."
         )
     _take(claim, Path(config.resume).expanduser())
-
-
-def with_former_defaults(config: Config) -> Config:
-    """On a resume, puts back each default that has changed since. A study or a user's recipe is composed anew."""
-    if config.resume is None or not is_run(config.resume):
-        return config
-    stored = read_settings(config.resume)
-    now = asdict(config)
-    defaults = asdict(Config())
-    sections: Json = {}
-    for section, former in _FORMER_DEFAULTS.items():
-        unset = {key: value for key, value in former.items() if now[section].get(key) == defaults[section][key]}
-        back = {key: value for key, value in unset.items() if stored[section].get(key, value) == value}
-        given = getattr(config, section)
-        sections[section] = given | back if isinstance(given, dict) else replace(given, **back)
-    return replace(config, **sections)
 
 
 def stored_schedule(config: Config) -> Schedule | None:

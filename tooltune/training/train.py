@@ -18,6 +18,7 @@ from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.seen import request_keys, save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.formats.frames import has_own_form
+from tooltune.former_defaults import with_former_defaults
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.models import context_length
 from tooltune.inference.pretrained import load_config
@@ -51,7 +52,7 @@ log = logging.getLogger(__name__)
 def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -> Run | None:
     """The finished run, or None after a dry run. `chosen` are the keys that the user set."""
     ranks = launch.current()
-    config = ranks.each(lambda: resume.with_former_defaults(config))
+    config = ranks.each(lambda: with_former_defaults(config, config.resume, chosen))
     config = schedule.settled(config, rate_is_chosen="trainer.learning_rate" in chosen)
     config = ranks.each(lambda: as_the_adapter_has_it(config, chosen))
     # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
