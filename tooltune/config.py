@@ -139,8 +139,12 @@ class EndpointConfig:
     concurrency: int = 8
     timeout: float = 120.0
     retries: int = 3
+    # Further fields of each request. None leaves a field out.
+    options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        own = sorted(self.options.keys() & {"model", "messages", "tools", "stream"})
+        _check(not own, f"tooltune sets {', '.join(own)} in a request itself. Leave that option out.")
         _positive(eval__endpoint__concurrency=self.concurrency, eval__endpoint__timeout=self.timeout)
         if self.url is not None:
             _check(self.url.startswith(("http://", "https://")), "eval.endpoint.url must start with http(s)://.")

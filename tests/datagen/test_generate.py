@@ -322,3 +322,9 @@ def test_the_example_server_and_its_seeds_give_traces_for_each_tool_in_the_ways_
         found = next(json.loads(message["content"]) for message in row["messages"] if message["role"] == "tool")
         assert lookup == {"email": email} and rental == found | {"station": station}
     assert not of_kind(tiny.read("out.tasks.jsonl"), Kind.LIKE_A_SEED)
+
+
+def test_a_teacher_option_reaches_every_request(generate):
+    teacher = Teacher()
+    generate("-n", "2", "--teacher-option", "reasoning_effort=low", "--teacher-option", "top_p=null", teacher=teacher)
+    assert teacher.bodies and all(body["reasoning_effort"] == "low" and "top_p" not in body for body in teacher.bodies)

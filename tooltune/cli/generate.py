@@ -4,7 +4,7 @@ import argparse
 
 from tooltune.datagen.synthesis import generate as synthesis
 from tooltune.datagen.synthesis import sources
-from tooltune.errors import Stopped
+from tooltune.errors import Stopped, UsageError
 
 
 def generate(arguments: argparse.Namespace) -> None:
@@ -25,8 +25,15 @@ def generate(arguments: argparse.Namespace) -> None:
     )
     if arguments.endpoint:
         source = sources.at_endpoint(
-            job.teacher, arguments.endpoint, arguments.api_key_env, arguments.concurrency, arguments.requests_per_minute
+            job.teacher,
+            arguments.endpoint,
+            arguments.api_key_env,
+            arguments.concurrency,
+            arguments.requests_per_minute,
+            dict(arguments.teacher_option),
         )
+    elif arguments.teacher_option:
+        raise UsageError("--teacher-option is for a teacher at an --endpoint.")
     else:
         source = sources.local(job.teacher, arguments.dtype, arguments.trust_remote_code, arguments.batch_size)
     try:

@@ -1,5 +1,7 @@
 """The arguments of `generate` and `sample`."""
 
+import argparse
+import json
 from pathlib import Path
 
 from tooltune.cli.arguments import MODEL_HELP, TOOLS_HELP, Commands, add_command, count
@@ -10,6 +12,17 @@ _FORCE_HELP = "replace an output that this command did not write, or that has ch
 def add_teaching_commands(commands: Commands) -> None:
     _add_generate(commands)
     _add_sample(commands)
+
+
+def _option(text: str) -> tuple[str, object]:
+    """The value is JSON, or else text."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise argparse.ArgumentTypeError(f"{text} is not KEY=VALUE")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
 
 
 def _add_generate(commands: Commands) -> None:
@@ -35,6 +48,8 @@ def _add_generate(commands: Commands) -> None:
     add("--api-key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds its key")
     add("--concurrency", type=count, default=8, metavar="N", help="requests under way at once (default: 8)")
     add("--requests-per-minute", type=count, metavar="N")
+    further = "a further field of each request, such as reasoning_effort=low; null leaves one out"
+    add("--teacher-option", type=_option, action="append", default=[], metavar="KEY=VALUE", help=further)
     add = command.add_argument_group("a local teacher").add_argument
     add("--batch-size", type=count, default=48, metavar="N", help="replies written at once (default: 48)")
     add("--dtype", default="auto", help="as model.dtype (default: auto)")

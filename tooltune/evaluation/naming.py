@@ -13,7 +13,7 @@ from tooltune.envs.task_sets import TaskSet
 from tooltune.inference.adapters import ModelSpec
 from tooltune.store.keys import tools_text, trace_text, turns_text
 from tooltune.store.records import ScoredModel
-from tooltune.trace import Trace
+from tooltune.trace import Json, Trace
 from tooltune.utils.files import digest, dumps, file_digest
 
 
@@ -26,7 +26,9 @@ def identify(spec: ModelSpec, endpoint: EndpointConfig) -> ScoredModel:
     if spec.model.thinking is not None:
         model["thinking"] = spec.model.thinking
     if endpoint.url:
-        address = {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}
+        address: Json = {"url": endpoint.url, "model": endpoint.model, "tools": endpoint.native_tools}
+        if endpoint.options:
+            address["options"] = endpoint.options
         return ScoredModel(model=model, target=target, endpoint=address)
     folder = spec.adapter or Path(spec.model.name)
     files = sorted([*folder.glob("*.safetensors"), *folder.glob("*config.json")])

@@ -25,17 +25,21 @@ from tooltune.utils.files import dumps
 
 log = logging.getLogger(__name__)
 
-# Reasoning models refuse these options. Each is sent until the endpoint objects to it, since other servers need it.
+# Some hosted models refuse these options. Each is sent until the endpoint objects to it, since other servers need it.
+# Where an error names several, as Claude's does for temperature with top_p, the first here goes.
 _REFUSABLE = {
     "max_tokens": "max_completion_tokens is sent instead. Its reasoning counts against that limit",
-    "temperature": "it samples at its own, and scores may vary from run to run",
     "top_p": "its own is used",
+    "temperature": "it samples at its own, and scores may vary from run to run",
     "seed": "a request that is repeated may get another reply",
     "response_format": "only the prompt asks for JSON",
 }
 
 # A reply that ends so is not the model's choice to say nothing. The last two are vLLM's and DeepSeek's.
 _BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource")
+
+# Azure's and OpenAI's codes for a prompt that they will not answer.
+_FILTER_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
 
 # How OpenAI, vLLM and llama.cpp word it.
 _PAST_THE_CONTEXT = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
@@ -102,6 +106,8 @@ class EndpointPolicy:
                 reply, prompt_tokens=usage.get("prompt_tokens", 0), new_tokens=usage.get("completion_tokens", 0)
             )
         except openai.APIError as error:
+            if _is_moderation(error):
+                return Reply(self._describe(error), None, status="failed", filtered=True)
             self._stop_if_misconfigured(error)
             too_long = isinstance(error, openai.BadRequestError) and bool(_PAST_THE_CONTEXT.search(error.response.text))
             return Reply(self._describe(error), None, status="failed", too_long=too_long)
@@ -114,23 +120,34 @@ class EndpointPolicy:
         return replace(reply, status="cut_off") if reason == "length" else reply
 
     def _complete(self, client: openai.OpenAI, conversation: Json, request: Request) -> Json:
-        """The completion as plain JSON. A request is sent again without each option that the model refuses."""
+        """The completion as plain JSON. A request is sent again without each option that an error names.
+
+        An error may name an option only because it quotes the request. So one is left out for good only if that helped.
+        """
         headers = {} if self._key else {"Authorization": openai.omit}
+        given = self._config.options
+        refused: set[str] = set()
         while True:
-            options = _options(request, self._refused)
+            options = {
+                key: value for key, value in _options(request, self._refused | refused).items() if key not in given
+            }
+            if "max_completion_tokens" in given:
+                options.pop("max_tokens", None)
+            further = {key: value for key, value in given.items() if value is not None}
             self._before_request()
             try:
                 response = client.chat.completions.with_raw_response.create(
-                    model=self._model, extra_headers=headers, **conversation, **options
+                    model=self._model, extra_headers=headers, extra_body=further, **conversation, **options
                 )
             except openai.APIStatusError as error:
                 self._has_answered = True
-                refused = _refused_option(error, options)
-                if refused is None:
+                if (option := _refused_option(error, options)) is None:
                     raise
-                self._leave_out(refused)
+                refused.add(option)
             else:
                 self._has_answered = True
+                for option in sorted(refused):
+                    self._leave_out(option)
                 return response.http_response.json()
 
     def _before_request(self) -> None:
@@ -190,13 +207,19 @@ def _options(request: Request, refused: frozenset[str]) -> Json:
 
 
 def _refused_option(error: openai.APIStatusError, sent: Json) -> str | None:
-    """The option that the error calls unsupported. A limit that is only too high for the context is not that."""
-    said = error.response.text.lower()
-    if error.status_code not in (400, 422) or not re.search(
-        r"support|deprecated|not (allowed|permitted)|unavailable", said
-    ):
+    """The option that the error names. A limit may just be too high, so it counts only if its other name is offered."""
+    if error.status_code not in (400, 422) or _is_moderation(error) or _PAST_THE_CONTEXT.search(error.response.text):
         return None
-    return next((option for option in _REFUSABLE if option in sent and option in said), None)
+    named = set(re.findall(r"\w+", error.response.text.lower()))
+    if "max_completion_tokens" not in named:
+        named.discard("max_tokens")
+    return next((option for option in _REFUSABLE if option in sent and option in named), None)
+
+
+def _is_moderation(error: openai.APIError) -> bool:
+    """Whether this one prompt was refused. OpenRouter says so with a 403 that lists its reasons."""
+    metadata = error.body.get("metadata") if isinstance(error.body, dict) else None
+    return error.code in _FILTER_CODES or (isinstance(metadata, dict) and "reasons" in metadata)
 
 
 def _wire_names(names: Sequence[str]) -> dict[str, str]:

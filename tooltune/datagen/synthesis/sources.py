@@ -10,6 +10,7 @@ from tooltune.formats.base import EDITION
 from tooltune.inference import adapters
 from tooltune.inference.endpoint import EndpointPolicy
 from tooltune.inference.request import PolicySource
+from tooltune.trace import Json
 
 # A server on a CPU may keep a request waiting behind the others.
 _TIMEOUT = 600.0
@@ -26,12 +27,14 @@ def local(name: str, dtype: str, trust_remote_code: bool, batch_size: int) -> Po
     return LocalSource(spec, batch_size)
 
 
-def at_endpoint(name: str, url: str, key_variable: str, concurrency: int, per_minute: int | None) -> PolicySource:
+def at_endpoint(
+    name: str, url: str, key_variable: str, concurrency: int, per_minute: int | None, options: Json
+) -> PolicySource:
     if not url.startswith(("http://", "https://")) or set(url) & set("@?"):
         raise UsageError("--endpoint must start with http(s)://, and hold no password or query.")
     if not key_variable.isidentifier():
         raise UsageError("--api-key-env names a variable. It is not the key.")
-    config = EndpointConfig(url, name, key_variable, True, concurrency, _TIMEOUT, _RETRIES)
+    config = EndpointConfig(url, name, key_variable, True, concurrency, _TIMEOUT, _RETRIES, options)
     return _PacedEndpoint(config, name, 60 / per_minute if per_minute else 0)
 
 
