@@ -139,7 +139,7 @@ def test_every_bfcl_item_keeps_its_released_fingerprint():
 
 
 def test_a_few_shot_evaluation_keeps_its_released_name():
-    spec = ModelSpec(ModelConfig(), TargetConfig())
+    spec = ModelSpec(ModelConfig("HuggingFaceTB/SmolLM2-135M-Instruct"), TargetConfig())
     config = EvalConfig(shots=2, shots_path="any", guided="json")
     benchmark = steps.benchmark(tiny.LESSONS, None)
     name = naming.evaluation_name(naming.identify(spec, config.endpoint), config, tiny.LESSONS, benchmark, EDITION)

@@ -55,7 +55,7 @@ def test_the_runs_own_tasks_are_played_before_its_validation_split(cli, run):
 
 def test_an_export_that_does_clearly_worse_on_the_tasks_is_not_written(cli, run, monkeypatch):
     # The sample steps would show it first, so only the tasks are left to.
-    monkeypatch.setattr(export.Checks, "fault", lambda *_: "")
+    monkeypatch.setattr(export.ExportChecks, "fault", lambda *_: "")
     monkeypatch.setattr(
         weights, "write_merged", lambda loaded, _, folder: loaded.model.unload().save_pretrained(folder)
     )

@@ -133,15 +133,15 @@ def test_other_tokens_from_the_same_files_are_refused_but_for_a_released_run(cli
 SIGNALLED_WHILE_SCORING = """
 import os, signal, sys
 from tooltune.cli.main import main
-from tooltune.inference.batch import Batch
+from tooltune.inference.batch import DecodingBatch
 from tooltune.training.trainer import TreeTrainer
-step, train = Batch.step, TreeTrainer.training_step
+step, train = DecodingBatch.step, TreeTrainer.training_step
 def signalled(self):
     print("A token.", flush=True)
     os.kill(os.getpid(), signal.SIGTERM)
     step(self)
 def arm(*arguments):
-    Batch.step = signalled
+    DecodingBatch.step = signalled
     return train(*arguments)
 TreeTrainer.training_step = arm
 sys.exit(main(sys.argv[1:]))

@@ -164,6 +164,7 @@ def test_native_trains_and_counts_what_the_template_refuses(cli, lessons, tmp_pa
         f"eval.path={lessons}",
         "eval.max_new_tokens=8",
         "eval.guided=schema",
+        "trainer.num_train_epochs=2",
         "output_dir=run",
     )
     assert json.loads(Path("run/data_report.json").read_text())["dropped"] == {"template_refused": 1}
@@ -218,7 +219,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(cli, quick):
 )
 def test_a_mistake_gets_one_message_before_any_training(cli, quick, word, said):
     Path("notes.txt").write_text("Plain words.\n")
-    result = cli("train", *quick, word, code=2)
+    result = cli("train", *quick, *([] if word.startswith("target=") else ["target=json"]), word, code=2)
     assert said in result.err and len(result.err.splitlines()) == 1 and not Path("runs").exists()
 
 

@@ -11,6 +11,7 @@ from tooltune.data_prep.audit import EDITION
 from tooltune.data_prep.first_edition import as_begun
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
+from tooltune.former_defaults import with_former_defaults
 from tooltune.store.records import RunRecord, Schedule
 from tooltune.store.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
@@ -94,7 +95,8 @@ def check_folder(config: Config, claim: Claim) -> None:
     if config.resume is None:
         refuse_used(config.output_dir)
         return
-    defaults = flatten(asdict(type(config)()))  # For keys that a later release added.
+    # For keys that a later release added.
+    defaults = flatten(asdict(with_former_defaults(type(config)(), config.resume, ())))
     then = defaults | flatten(kept_rows.by_name(read_settings(config.resume)))
     now = flatten(kept_rows.by_name(asdict(config)))
     if changed := sorted(key for key in (then.keys() | now.keys()) - _FREE if then.get(key) != now.get(key)):
