@@ -41,8 +41,6 @@ _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "m
 _TRACES_FOR_A_ROUND = 8
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
-# The weight of the token that declines, as a share of one training trace's labels.
-_DECLINING = 0.1
 
 
 def rounds_per_update(traces_per_update: int) -> int:
@@ -53,11 +51,8 @@ def rounds_wanted(uses: int) -> int:
     return min(math.ceil(uses / _USES_OF_A_ROUND), _MOST_ROUNDS)
 
 
-def known_replay(job: Job, own: Sequence[Trace], rounds: int, labels: float, encoding: Encoding) -> list[Example]:
-    """One example for each round. They are kept in the run, so that a resumed run trains on the same ones.
-
-    `labels` is the mean number of labelled tokens in a training trace.
-    """
+def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding) -> list[Example]:
+    """One example for each round. They are kept in the run, so that a resumed run trains on the same ones."""
     file = job.run.path / FILE
     if not file.exists():
         left_out = _contradicted(own)
@@ -72,29 +67,22 @@ def known_replay(job: Job, own: Sequence[Trace], rounds: int, labels: float, enc
         (trace, example) for trace, example in zip(traces, encode_traces(traces, encoding), strict=True) if example
     ]
     job.run.record.replayed = len(encoded)
-    return [_as_round(list(members), labels) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
+    return [_as_round(list(members)) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
 
 
 def _without_thought(trace: Trace) -> Trace:
     return replace(trace, turns=(*trace.turns[:-1], replace(trace.turns[-1], thought="")))
 
 
-def _as_round(members: Sequence[tuple[Trace, Example]], labels: float) -> Example:
-    """Where no tool fits, the token that declines has cross entropy too.
-
-    KL alone lets false calls rise: that decision is one token of many, and the starting model often gets it wrong.
-    """
-    datums = [
-        _weighted(datum, _DECLINING * labels if trace.id.endswith(NO_FIT) else 0)
-        for trace, example in members
-        for datum in example.datums
-    ]
+def _as_round(members: Sequence[tuple[Trace, Example]]) -> Example:
+    datums = [_weighted(datum, trace.id.endswith(NO_FIT)) for trace, example in members for datum in example.datums]
     return Example(datums, row_tokens=sum(example.row_tokens for _, example in members))
 
 
-def _weighted(datum: Datum, first: float) -> Datum:
+def _weighted(datum: Datum, no_tool_fits: bool) -> Datum:
+    """Fine-tuning raises false calls, so where no tool fits, the token that declines has cross entropy too."""
     weights = np.zeros(len(datum.labels), np.float32)
-    weights[0] = first
+    weights[0] = no_tool_fits
     return replace(datum, weights=weights)
 
 

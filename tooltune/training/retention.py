@@ -22,7 +22,7 @@ from tooltune.reporting import tables
 from tooltune.store.records import EvalRecord, Retention
 from tooltune.trace import Trace
 from tooltune.training import replay
-from tooltune.training.data.datum import Example, datums_of
+from tooltune.training.data.datum import Example
 from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job, Setup, release_memory
 from tooltune.training.scoring import policy_source
@@ -72,7 +72,7 @@ class RetentionGuard:
     def _benchmark(self) -> Benchmark:
         return retention.benchmark(self._config.eval.bfcl_dir, self._samples, self._config.eval.retention_size)
 
-    def before_training(self, dataset: Sequence[Example], rounds: int, encoding: Encoding) -> Replayed:
+    def before_training(self, own_traces: int, rounds: int, encoding: Encoding) -> Replayed:
         """Checks the starting model, and makes what is replayed. `data.replay=auto` makes so many `rounds`."""
         job = self._job
         config = self._config
@@ -91,14 +91,13 @@ class RetentionGuard:
                 self._check("base", spec, source, BASE_MODEL)
             # KL can only hold a model to replies in a form that it already writes.
             if is_auto and spec.target == job.setup.target:
-                labels = sum(len(datum.labels) for datum in datums_of(dataset)) / len(dataset)
                 replayed = Replayed(
-                    [], job.ranks.once(lambda: replay.known_replay(job, self._samples, rounds, labels, encoding))
+                    [], job.ranks.once(lambda: replay.known_replay(job, self._samples, rounds, encoding))
                 )
             elif is_auto:
-                replayed = self._decoded(source, min(len(dataset), _MOST_DECODED), encoding)
+                replayed = self._decoded(source, min(own_traces, _MOST_DECODED), encoding)
             elif config.data.replay:
-                replayed = self._decoded(source, replay.examples_wanted(len(dataset), config.data.replay), encoding)
+                replayed = self._decoded(source, replay.examples_wanted(own_traces, config.data.replay), encoding)
         elif config.data.replay and not is_auto:
             log.warning("The starting model cannot call tools yet, so data.replay has nothing to keep, and adds none.")
         del source

@@ -92,7 +92,7 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     encoding = _encoding(job.setup)
     per_update = replay.rounds_per_update(job.setup.args.per_device_train_batch_size * ranks.size)
     guard = RetentionGuard(job, config, data.samples)
-    replayed = guard.before_training(data.dataset, replay.rounds_wanted(length.updates * per_update), encoding)
+    replayed = guard.before_training(len(data.dataset), replay.rounds_wanted(length.updates * per_update), encoding)
 
     joining = data.held_out if length.held_out_until is not None else []
     late = (
