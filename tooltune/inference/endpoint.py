@@ -126,14 +126,10 @@ class EndpointPolicy:
         """
         headers = {} if self._key else {"Authorization": openai.omit}
         given = self._config.options
+        further = {key: value for key, value in given.items() if value is not None}
         refused: set[str] = set()
         while True:
-            options = {
-                key: value for key, value in _options(request, self._refused | refused).items() if key not in given
-            }
-            if "max_completion_tokens" in given:
-                options.pop("max_tokens", None)
-            further = {key: value for key, value in given.items() if value is not None}
+            options = _options(request, self._refused | refused, given)
             self._before_request()
             try:
                 response = client.chat.completions.with_raw_response.create(
@@ -192,9 +188,10 @@ def _plain_format(target: TargetConfig, edition: int) -> ArrayFormat | None:
     return fmt
 
 
-def _options(request: Request, refused: frozenset[str]) -> Json:
+def _options(request: Request, refused: frozenset[str], given: Json) -> Json:
+    """tooltune's own fields of a request, less those that were refused or that the user has `given`."""
     sampling = request.sampling
-    limit = "max_completion_tokens" if "max_tokens" in refused else "max_tokens"
+    limit = "max_completion_tokens" if "max_tokens" in refused or "max_completion_tokens" in given else "max_tokens"
     options: Json = {"temperature": sampling.temperature, limit: sampling.max_new_tokens}
     if sampling.top_p < 1:
         options["top_p"] = sampling.top_p
@@ -203,7 +200,7 @@ def _options(request: Request, refused: frozenset[str]) -> Json:
     if request.constraint and request.constraint.answer:
         schema = {"name": "answer", "schema": request.constraint.answer}
         options["response_format"] = {"type": "json_schema", "json_schema": schema}
-    return {name: value for name, value in options.items() if name not in refused}
+    return {name: value for name, value in options.items() if name not in refused and name not in given}
 
 
 def _refused_option(error: openai.APIStatusError, sent: Json) -> str | None:

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig
 
 from tooltune.config import AUTO, Config, SharingConfig
 from tooltune.envs.items import Benchmark
+from tooltune.envs.task_sets import TaskSet
 from tooltune.evaluation.suite import Suite
 from tooltune.formats.frames import has_own_form
 from tooltune.inference.models import pick_dtype
@@ -90,14 +91,18 @@ def _forward_tokens(
 
 
 def _replies(config: Config, schedule: Schedule, suite: Suite) -> int:
-    def count(split: str, own: bool) -> int:
-        found = [each for each in suite.benchmarks(split) if each.is_own == own]
-        return sum(len(x.items) if isinstance(x, Benchmark) else _STEPS_IN_A_TASK * len(x.tasks) for x in found)
-
     epochs = math.ceil(schedule.epochs)
-    own = count("dev", own=True) * (1 + (schedule.held_out_until or epochs))
-    final = 2 * count(config.eval.split, own=False) if config.eval.final and config.eval.split != "dev" else 0
-    return own + count("dev", own=False) * (1 + epochs) + final + FIT_STEPS
+    replies = FIT_STEPS
+    for benchmark in suite.benchmarks("dev"):
+        last_scored = (schedule.held_out_until or epochs) if benchmark.is_own else epochs
+        replies += _steps(benchmark) * (1 + last_scored)
+    if config.eval.final and config.eval.split != "dev":
+        replies += 2 * sum(_steps(each) for each in suite.benchmarks(config.eval.split) if not each.is_own)
+    return replies
+
+
+def _steps(benchmark: Benchmark | TaskSet) -> int:
+    return len(benchmark.items) if isinstance(benchmark, Benchmark) else _STEPS_IN_A_TASK * len(benchmark.tasks)
 
 
 def _weights(shape: PreTrainedConfig) -> int:

@@ -56,7 +56,7 @@ def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding
     file = job.run.path / FILE
     if not file.exists():
         left_out = _contradicted(own)
-        if not any(trace.ends_with_answer for trace in own) or answered_by_a_call(own) >= set(_ENDS_OF_IDS):
+        if not any(trace.ends_with_answer for trace in own) or set(left_out) == set(_ENDS_OF_IDS.values()):
             left_out += (OFF_TOPIC,)
         made = [trace for traces in islice(answered_rounds(own, job.setup.args.seed), rounds) for trace in traces]
         thinks = job.setup.target.name == "hybrid"

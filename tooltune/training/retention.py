@@ -78,7 +78,8 @@ class RetentionGuard:
         config = self._config
         has_a_form = has_own_form(job.setup.tokenizer)
         is_auto = config.data.replay == AUTO
-        if not self._is_checked and not (has_a_form or job.setup.start.card if is_auto else config.data.replay):
+        may_replay = (has_a_form or job.setup.start.card) if is_auto else config.data.replay
+        if not self._is_checked and not may_replay:
             if has_a_form:
                 warn_if_set_to_forget(config, self._samples)
             return Replayed()

@@ -15,7 +15,6 @@ from tooltune.data_prep.sources import Source, resolve
 from tooltune.errors import UsageError
 from tooltune.evaluation import seen
 from tooltune.evaluation.engine import Evaluator
-from tooltune.evaluation.seen import request_keys, save_requests
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.formats.frames import has_own_form
 from tooltune.former_defaults import with_former_defaults
@@ -102,8 +101,8 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras)
     release_memory()
     if joining:
-        keys = data.queries | {key for trace in joining for key in request_keys(trace.turns)}
-        ranks.once(lambda: save_requests(job.run.path, keys))
+        keys = data.queries | {key for trace in joining for key in seen.request_keys(trace.turns)}
+        ranks.once(lambda: seen.save_requests(job.run.path, keys))
 
     if scorer and config.method == "sft":
         scorer.score_fit(data.samples)
@@ -190,7 +189,7 @@ def _token_hash(dataset: Sequence[Example]) -> str:
 def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
     write_json(run.path / "data_report.json", data.report)
     if not (run.path / seen.FILE).exists():  # A finished run has added its validation split.
-        save_requests(run.path, data.queries)
+        seen.save_requests(run.path, data.queries)
     write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
     if data.held_out:
         write_jsonl(run.path / "validation.jsonl", (trace.to_json() for trace in data.held_out))

@@ -43,12 +43,9 @@ class Extras:
         # From the epoch's end, since the last update is the one that may be short.
         held_out = range(updates_per_epoch - 1 - number, self.held_out, updates_per_epoch)
         first = (epoch * updates_per_epoch + number) * self.replay_per_update
-        replay = [self.held_out + (first + each) % self.replay for each in range(self._replay_taken)]
+        taken = min(self.replay_per_update, self.replay)
+        replay = [self.held_out + (first + each) % self.replay for each in range(taken)]
         return [*(held_out if epoch >= self.held_out_until else ()), *replay]
-
-    @property
-    def _replay_taken(self) -> int:
-        return min(self.replay_per_update, self.replay)
 
 
 NO_EXTRAS = Extras()
