@@ -18,6 +18,7 @@ from tooltune.inference.models import pick_device, pick_dtype
 from tooltune.training.losses import Loss, weighted_sum
 from tooltune.training.losses.dpo import PAIR_LOSSES, dpo
 from tooltune.training.losses.kl import kl_divergence
+from tooltune.training.losses.margin import lost_margin
 from tooltune.training.losses.sft import cross_entropy
 
 _REFUSED = {
@@ -167,6 +168,7 @@ def trainer_args(config: Config) -> TrainerArgs:
         raise UsageError(f"The trainer.* settings are refused: {first_line(error)}") from error
     terms = _preference_terms(preference) if preference else [(1.0, cross_entropy)]
     terms.append((config.kl.weight, kl_divergence))  # It is 0 where no datum has a reference.
+    terms.append((config.kl.margin_weight, lost_margin))
     return TrainerArgs(trl, weighted_sum(*terms), checkpointing, not (preference and preference.disable_dropout))
 
 

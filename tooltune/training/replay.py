@@ -1,7 +1,7 @@
 """`data.replay`: examples of general tool use that keep the starting model from forgetting.
 
-With `auto`, their replies are known by construction and the loss on them is KL. With a share, they are the model's own
-checked replies, under cross entropy.
+With `auto`, their replies are known by construction and the losses on them are KL and the margin. With a share, they
+are the model's own checked replies, under cross entropy.
 """
 
 import logging
@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
+from os.path import commonprefix
 
 import numpy as np
 
@@ -67,23 +68,38 @@ def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding
         (trace, example) for trace, example in zip(traces, encode_traces(traces, encoding), strict=True) if example
     ]
     job.run.record.replayed = len(encoded)
-    return [_as_round(list(members)) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
+    opening = _call_opening(encoded)
+    return [_as_round(list(members), opening) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
 
 
 def _without_thought(trace: Trace) -> Trace:
     return replace(trace, turns=(*trace.turns[:-1], replace(trace.turns[-1], thought="")))
 
 
-def _as_round(members: Sequence[tuple[Trace, Example]]) -> Example:
-    datums = [_weighted(datum, trace.id.endswith(NO_FIT)) for trace, example in members for datum in example.datums]
-    return Example(datums, row_tokens=sum(example.row_tokens for _, example in members))
+def _call_opening(encoded: Sequence[tuple[Trace, Example]]) -> list[int]:
+    """The tokens that start every call, up to the first that starts no other reply.
+
+    It is empty where a thought comes first, since no one token then makes the decision.
+    """
+    calls = [example.datums[-1].labels.tolist() for trace, example in encoded if trace.turns[-1].calls]
+    words = [example.datums[-1].labels.tolist() for trace, example in encoded if not trace.turns[-1].calls]
+    shared = list(commonprefix(calls))
+    size = 1 + max((len(commonprefix([shared, each])) for each in words), default=0)
+    return shared[:size] if size <= len(shared) else []
 
 
-def _weighted(datum: Datum, no_tool_fits: bool) -> Datum:
-    """Fine-tuning raises false calls, so where no tool fits, the token that declines has cross entropy too."""
-    weights = np.zeros(len(datum.labels), np.float32)
-    weights[0] = no_tool_fits
-    return replace(datum, weights=weights)
+def _as_round(members: Sequence[tuple[Trace, Example]], opening: list[int]) -> Example:
+    datums = [datum for _, example in members for datum in example.datums]
+    if opening:
+        datums += [_decision(example.datums[-1], opening, bool(trace.turns[-1].calls)) for trace, example in members]
+    without_cross_entropy = [replace(datum, weights=np.zeros(len(datum.labels), np.float32)) for datum in datums]
+    return Example(without_cross_entropy, row_tokens=sum(example.row_tokens for _, example in members))
+
+
+def _decision(reply: Datum, opening: list[int], should_call: bool) -> Datum:
+    """The reply's prompt, and the start of a call. It shares that prompt in the tree, so it costs no tokens."""
+    ids = np.concatenate([reply.ids[: reply.labelled.argmax()], opening], dtype=reply.ids.dtype, casting="unsafe")
+    return Datum(ids, np.arange(len(ids)) == len(ids) - 1, should_call=should_call)
 
 
 def examples_wanted(own_traces: int, share: float) -> int:

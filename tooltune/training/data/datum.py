@@ -25,6 +25,8 @@ class Datum:
     labelled: np.ndarray
     # Each label's weight in the cross entropy. None is 1 for all.
     weights: np.ndarray | None = None
+    # For the margin loss: the one label is the token that starts a call, and this says if a call is right there.
+    should_call: bool | None = None
     # For DPO: the same prompt with the worse reply.
     rejected: "Datum | None" = None
     # What the starting model gives: the log-probability of all labels together for DPO, and its top tokens for KL.
