@@ -12,7 +12,7 @@ from tooltune.messages.tools import are_same
 from tooltune.tools.results import is_error
 from tooltune.trace import Call, Tool, Trace, Turn
 from tooltune.utils.files import dumps
-from tooltune.utils.similarity import OverlapIndex, words
+from tooltune.utils.similarity import UNSPACED, OverlapIndex, words
 
 # The share of word pairs in common from which two queries count as the same.
 NEAR_DUPLICATE = 0.6
@@ -21,7 +21,6 @@ MIN_WORDS = 6
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
-_UNSPACED = re.compile("[\\u3040-\\u30ff\\u3400-\\u9fff]")
 _SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
@@ -76,7 +75,7 @@ def _numbers_said(text: str) -> set[float]:
 
 def _word_count(text: str) -> int:
     """Chinese and Japanese put no spaces between words, so two of their characters count as one."""
-    return len(words(_UNSPACED.sub(" ", text.replace("'", "").replace("’", "")))) + len(_UNSPACED.findall(text)) // 2
+    return len(words(UNSPACED.sub(" ", text.replace("'", "").replace("’", "")))) + len(UNSPACED.findall(text)) // 2
 
 
 class Sieve:

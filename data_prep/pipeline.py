@@ -138,9 +138,9 @@ def _hide_tools(train: Sequence[Draft], held: Sequence[Draft]) -> None:
             draft.note("held_out_tool_removed")
 
 
-def read_traces(paths: Any) -> tuple[list[Trace], Json]:
+def read_traces(paths: Any, tools: str | None = None) -> tuple[list[Trace], Json]:
     """The traces in any supported files, repaired and checked, and the data report."""
-    return _read_all(resolve(paths), DataConfig(), Redactor)
+    return _read_all(resolve(paths), DataConfig(tools=tools), Redactor)
 
 
 def traces_at(paths: Any, tools: str | None = None, redact: bool = True) -> list[Trace]:

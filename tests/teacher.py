@@ -1,4 +1,7 @@
-"""A scripted teacher behind an endpoint, and tools for it to write about."""
+"""A scripted teacher behind an endpoint, and tools for it to write about.
+
+Its user writes requests such as `order seeds [{"plant": "kale"}]`, which its assistant reads back.
+"""
 
 import json
 import re
@@ -6,7 +9,8 @@ from contextlib import contextmanager
 from random import Random
 
 from tests.standins import chat_endpoint, completion
-from tooltune.datagen.synthesis.prompts import PROMPTS
+from tooltune.envs.scorers.known_cases import KNOWN_CASES
+from tooltune.evaluation.retention import easy_calls
 
 TOOLS_FILE = '''
 from pathlib import Path
@@ -51,66 +55,176 @@ def cancel_order(order_id: int, reason: str | None = None) -> dict:
     return {"ok": True}
 '''
 VALUES = {
-    "email": ["ada@example.org", "bo@example.org", "cy@example.org", "dee@example.org", "eve@example.org"],
-    "gardener_id": ["1", "2", "3", "4"],
+    "email": ["ada@example.org", "bo@example.org", "cy@example.org", "dee@example.org"],
     "plant": ["sweet pea", "kale", "runner bean", "leek", "wild garlic", "okra"],
     "order_id": [101, 202, 303, 404],
-    "reason": ["wrong variety", "moved away", "bought elsewhere", "frost came"],
+    "reason": ["wrong variety", "moved away"],
+    "express": [True],
+    "date": ["2031-05-06", "2031-05-09"],
 }
-_OPENERS = ["", "Please", "Can you", "I need you to", "Hey, quickly", "Would you", "Go ahead and", "Kindly", "Just"]
-_CLOSERS = ["", "for me", "thanks", "right now", "if possible", "today please", "when you can"]
+_FILLERS = "well so now please hello today kindly again maybe just right then quickly dear friend thanks".split()
+_JOBS = {
+    "You play a user": "user",
+    "You play a tool": "result",
+    "You prepare tests": "rule",
+    "Name the language": "language",
+    "You look for values": "guesses",
+    "You check whether an assistant's last": "judge_answer",
+    "You check whether an assistant kept": "judge_rules",
+    "You check whether an assistant did": "judge_request",
+    "You compare two": "compare",
+}
+_KNOWN = {question.request.turns[-1].content: passes for question, passes in KNOWN_CASES}
+_EASY = {item.turns[-1].content: item.expected for item in easy_calls().items}
+_REQUEST = re.compile(r"<([\w ]+)> (\{.*?\})")
 
 
 class Teacher:
-    """Does as each brief says. `alter(job, text)` may spoil a reply, and `judges` is whether it can judge."""
+    """Does as each prompt says. `alter(job, reply, body)` may change a reply: a JSON object, words, or a list of calls."""
 
-    def __init__(self, alter=lambda job, text: text, judges=False):
+    def __init__(self, alter=lambda job, reply, body: reply):
         self.alter = alter
-        self.judges = judges
         self.bodies = []
 
     @contextmanager
     def serving(self):
-        with chat_endpoint(self.answer) as url:
+        with chat_endpoint(lambda body, headers: self.answer(body, headers)) as url:
             yield ["--teacher", "scripted", "--endpoint", f"{url}/v1"]
 
-    def answer(self, body, headers):
+    def answer(self, body, _headers):
         self.bodies.append(body)
-        system = body["messages"][0]["content"]
-        job = next(name for name, prompt in PROMPTS.items() if system.startswith(prompt.get("system", "\0")))
-        reply = self.alter(job, self.reply(job, body["messages"][-1]["content"], system, Random(body.get("seed"))))
-        status, answer = completion(reply if isinstance(reply, str) else json.dumps(reply))
-        return status, answer | {"usage": {"prompt_tokens": 100, "completion_tokens": 10}}
-
-    def reply(self, job, brief, system, rng):
-        if job in ("request", "follow_up", "off_topic", "supply", "correct", "chat"):
-            return f"{rng.choice(_OPENERS)} {_as_message(brief, job)} {rng.choice(_CLOSERS)}".strip()
-        if job == "answer":
-            results = " ".join(re.findall(r"Result: (.*)", brief))
-            deeds = " and ".join(re.findall(r"Done: ([^(]*) \(", brief))
-            return f"{deeds}: that gave " + " and ".join(re.findall(r'[:\[] ?"?([\w-]+)', results)) + "."
-        if job == "question":
-            return f"What is the {re.search(r'Missing: ([a-z ]+)', brief)[1].strip()}?"
-        if job == "values":
-            return {"value": VALUES.get(re.search(r"examples of the ([a-z ]+)", brief)[1].replace(" ", "_"), [])}
-        if job == "result":
-            return {"value": {"order_id": rng.randrange(700, 799)} if "order_seeds" in brief else {"ok": True}}
-        if job == "judge":
-            return {"value": dict(PROMPTS["judge"]["trials"]).get(brief, True) if self.judges else True}
-        if job == "near_misses":
-            return {
-                "value": [
-                    f"Hire a {what}" for what in ["van", "mower", "goat", "tiller", "crane", "barrow", "ladder", "tent"]
-                ]
-            }
-        fixed = {"failure": "I could not do that.", "refusal": "I can't do that.", "chat_reply": "Sure, hello!"}
-        return fixed.get(job, {"value": "none"})
+        task, case = body["messages"][0]["content"], body["messages"][-1]["content"]
+        job = next((job for start, job in _JOBS.items() if task.startswith(start)), "assistant")
+        rng = Random(json.dumps([body["messages"], body.get("seed")]))
+        reply = _assistant(body) if job == "assistant" else globals()[f"_{job}"](case, rng)
+        reply = reply if case in _EASY else self.alter(job, reply, body)
+        if isinstance(reply, list):
+            functions = [{"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in reply]
+            status, content = completion(tool_calls=[{"id": "1", "function": each} for each in functions])
+        else:
+            status, content = completion(reply if isinstance(reply, str) else json.dumps(reply))
+        return status, content | {"usage": {"prompt_tokens": 100, "completion_tokens": 10}}
 
 
-def _as_message(brief, job):
-    if job == "chat":
-        return "thanks" if "hank" in brief else "hello"
-    brief = re.sub(r"\n\(Do not give.*", "", brief)
-    brief = re.sub(r"\nfor: .*", " for that one", brief)
-    brief = re.sub(r"\n([a-z ]+): yes", r" \1", brief)
-    return re.sub(r"(^|\n)[a-z ]+: ", " ", brief.replace("\nThen ask to: ", " and ").replace("Ask to: ", ""))
+def call(name, **arguments):
+    return {"name": name, "arguments": arguments}
+
+
+def _judge_answer(case, _):
+    return {"reason": "So it is.", "true": _KNOWN.get(case, True)}
+
+
+def _judge_rules(case, _):
+    broken = [] if _KNOWN.get(case, True) else [{"rule": 2, "turn": 2}]
+    return {"reason": "So it is.", "broken": broken}
+
+
+def _judge_request(case, _):
+    is_wrong = '{"loan": 31}' in case or "for longer" in case or "666" in case
+    return {"reason": "Nobody asked for that.", "right": not is_wrong}
+
+
+def _compare(case, _):
+    """The step whose tool and values the user names is right."""
+    conversation, *steps = re.split(r"Step [AB]:", case.partition("Conversation:")[2])
+    named = [all(word in conversation for word in re.findall(r"[^\W_]+", step.partition("calls")[2])) for step in steps]
+    return {"reason": "The user named it.", "right": ["neither", "B", "A", "both"][2 * named[0] + named[1]]}
+
+
+def _rule(case, _):
+    sentence = case.rpartition("The sentence: ")[2]
+    tool = "cancel_order" if "cancel" in sentence else "none"
+    return {"is_rule": "You " not in sentence and "Today" not in sentence, "tool": tool, "applies": "a", "nearly": "b"}
+
+
+def _language(case, _):
+    return {"name": "Japanese", "sentence": "今日は晴れです。"}
+
+
+def _guesses(case, _):
+    [name, *_] = json.loads(case.splitlines()[0].removeprefix("The tool: "))["function"]["parameters"]["required"]
+    return {"arguments": [{name: value} for value in VALUES.get(name, ())]}
+
+
+def _result(case, rng):
+    shape = json.loads(case.splitlines()[1].removeprefix("Its result's schema: "))
+    made_up = {"string": "busy" if "which fails" in case else "fine", "boolean": True}
+    properties = shape.get("properties", {"order_id": {}})
+    return {"result": {key: made_up.get(each.get("type"), rng.randrange(500, 600)) for key, each in properties.items()}}
+
+
+def _value(name, told, rng):
+    if quoted := re.fullmatch(r"(?:what )?(\".*\"|\d+)(?: means.*)?", told):
+        return json.loads(quoted[1])
+    return told.partition(";")[0] if "no date in figures" in told else rng.choice(VALUES.get(name, ["some"]))
+
+
+def _user(case, rng):
+    instruction = case.rpartition("\n\n")[2]
+    goal = re.search("Your goal: (.*)", case)[1]
+    known = {name: _value(name, told, rng) for name, told in re.findall(r"^- (\w+): (.*)", case, re.MULTILINE)}
+    tools = re.findall(r"the tool (\w+)", instruction) or re.findall(r"the tool (\w+)", goal)
+    if "tests this rule" in goal:
+        tools, known = ["cancel_order"], {"order_id": rng.choice(VALUES["order_id"])}
+    requests = [(tool, known) for tool in tools]
+    if "twice" in instruction:
+        second = re.findall(r"^- (\w+), for the second: (.*)", case, re.MULTILINE)
+        requests.append((tools[0], {name: _value(name, told, rng) for name, told in second}))
+    if "made-up id" in instruction:
+        requests = [(tools[0], {"email": "no@example.org", "gardener_id": "G-0", "order_id": 999})]
+    if "one more thing" in instruction:
+        requests = [(tools[0], {name: rng.choice(values) for name, values in VALUES.items()} | known)]
+    words = " ".join(f"<{tool.replace('_', ' ')}> {json.dumps(values)}" for tool, values in requests)
+    if "check with you" in instruction:
+        words += " but wait"
+    if "no longer" in instruction:
+        words = "never mind"
+    greeting = "お願いします " if "Write in Japanese" in case else ""
+    message = f"{greeting}{' '.join(rng.sample(_FILLERS, 9))} {words}"
+    return (
+        {"asks": case.split("\n\n")[-2].endswith('?"') or '?"\n\nWrite' in case, "message": message}
+        if '"asks"' in instruction
+        else {"message": message}
+    )
+
+
+def _assistant(body):
+    messages = body["messages"]
+    if messages[-1]["content"] in _EASY:
+        return _EASY[messages[-1]["content"]]
+    start = max(place for place, message in enumerate(messages) if message["role"] == "user")
+    said = messages[start]["content"]
+    polite = "はい。" if "お願い" in said else ""
+    if "but wait" in said:
+        return f"{polite}Shall I go ahead?"
+    schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in body["tools"]}
+    made = [each["function"]["name"] for message in messages[start:] for each in message.get("tool_calls", ())]
+    results = [
+        message["content"].partition("\n\n(A note")[0] for message in messages[start:] if message["role"] == "tool"
+    ]
+    if any("error" in result.lower() for result in results):
+        return f"{polite}That failed, sorry."
+    found = {key: value for result in results if result[0] == "{" for key, value in json.loads(result).items()}
+    calls = []
+    for words, values in _REQUEST.findall(said):
+        name = words.replace(" ", "_")
+        if name in made or name not in schemas:
+            continue
+        values = json.loads(values) | found
+        if "date" in values and not values["date"][0].isdigit():
+            values["date"] = _DATES[values["date"].split()[-1]]
+        missing = [key for key in schemas[name].get("required", ()) if key not in values]
+        if missing == ["gardener_id"] and "email" in values:
+            return [call("find_gardener", email=values["email"])]
+        if missing:
+            return calls or f"{polite}Which one do you mean?"
+        calls.append(call(name, **{key: value for key, value in values.items() if key in schemas[name]["properties"]}))
+    calls = [each for number, each in enumerate(calls) if each not in calls[:number]]
+    return calls or (f"{polite}Here it is: {results[-1]}" if results else f"{polite}I can help with the garden.")
+
+
+# Where today is Monday 2031-05-05.
+_DATES = {
+    day: f"2031-05-{6 + number:02}"
+    for number, day in enumerate(["tomorrow", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"])
+}

@@ -48,6 +48,8 @@ class Call:
     arguments: Json
     # The model wrote the arguments as a string of JSON. Runtimes read that, and BFCL's checker does not.
     quoted: bool = field(default=False, repr=False, compare=False)
+    # Gemini's thought signature, which it wants back with the call. It is never stored.
+    signature: str = field(default="", repr=False, compare=False)
 
     def to_json(self) -> Json:
         return {"name": self.name, "arguments": self.arguments}

@@ -81,9 +81,12 @@ def test_a_stopped_sample_keeps_its_attempts_and_makes_the_rest(cli):
     assert_holds(now, {(row["id"], row["attempt"]): row for row in earlier})
 
 
-def test_a_stopped_generate_asks_only_for_the_answers_that_it_lacks(cli):
-    teacher = Teacher()
-    with teacher.serving() as flags:
-        cli("generate", "garden.py", "-n", "6", "--tasks", "1", *flags, "-o", "generated.jsonl")
-    assert len(teacher.bodies) == 10
-    assert tiny.read("generated.jsonl") == tiny.read("generated.unbroken.jsonl")
+def test_a_teachers_journal_and_its_traces_are_kept_whole(cli):
+    stored = tiny.read("generated.journal")
+    with Teacher().serving() as flags:
+        command = ["generate", "garden.py", "-n", "6", "--tasks", "1", *flags, "-o", "generated.jsonl"]
+        shutil.copy("generated.unbroken.jsonl", "generated.jsonl")
+        assert "did not write it" in cli(*command, code=2).err
+        assert "Read 6 records and kept 6" in cli("inspect", "generated.jsonl", "--model", "model").out
+        assert "kept, but not used" in cli(*command, "--force").err
+    assert tiny.read("generated.journal")[: len(stored)] == stored and len(tiny.read("generated.jsonl")) == 6

@@ -1,5 +1,7 @@
 """Hosted models' refusals, replayed in the shapes that their users report."""
 
+import time
+
 import pytest
 
 from tests import standins, tiny
@@ -7,8 +9,10 @@ from tests.inference.test_endpoint import right, score  # noqa: F401
 from tooltune.config import EndpointConfig, TargetConfig
 from tooltune.formats.base import EDITION
 from tooltune.formats.grammar import Constraint
+from tooltune.inference import endpoint
 from tooltune.inference.endpoint import EndpointPolicy
 from tooltune.inference.request import Request, Sampling
+from tooltune.trace import Turn
 
 
 def claude(body):
@@ -92,3 +96,33 @@ def test_options_add_and_remove_fields_and_name_the_evaluation(score):  # noqa: 
         assert "another model" in score(url, code=2).err
     (body,) = sent
     assert body["reasoning_effort"] == "none" and "temperature" not in body
+
+
+def test_gemini_gets_its_own_signature_back_and_a_stand_in_for_a_call_that_it_did_not_make():
+    signatures = []
+
+    def answer(body, _):
+        steps = [message["tool_calls"] for message in body["messages"] if message.get("tool_calls")]
+        if not all("extra_content" in step[0] for step in steps):
+            return standins.refusal("Function call is missing a thought_signature in functionCall parts.")
+        signatures.append([step[0]["extra_content"]["google"]["thought_signature"] for step in steps])
+        call = {
+            "function": {"name": "ping", "arguments": "{}"},
+            "extra_content": {"google": {"thought_signature": "c2ln"}},
+        }
+        return standins.completion(tool_calls=[call])
+
+    turns = (tiny.user("Ping twice."), tiny.calls(("ping", {})), Turn("tool", "pong"))
+    with standins.chat_endpoint(answer) as url:
+        config = EndpointConfig(url, "gemini-3-flash", native_tools=True, retries=0)
+        policy = EndpointPolicy(config, TargetConfig("native"), config.model, EDITION)
+        for _ in range(2):
+            [(_, reply)] = policy.replies([Request((tiny.tool("ping"),), turns)])
+            turns += (reply.as_turn(), Turn("tool", "pong"))
+    assert signatures[-1] == ["skip_thought_signature_validator", "c2ln"]
+
+
+def test_a_silent_endpoint_is_reported_and_waited_for(monkeypatch, caplog):
+    monkeypatch.setattr(endpoint, "_SILENT_SECONDS", 0.05)
+    [reply], _ = ask(lambda body: time.sleep(0.3), "one")
+    assert reply.content == "Fine." and "has sent no reply" in caplog.text

@@ -1,4 +1,4 @@
-"""The arguments of `generate` and `sample`."""
+"""The arguments of `generate`, `relabel` and `sample`."""
 
 import argparse
 import json
@@ -11,6 +11,7 @@ _FORCE_HELP = "replace an output that this command did not write, or that has ch
 
 def add_teaching_commands(commands: Commands) -> None:
     _add_generate(commands)
+    _add_relabel(commands)
     _add_sample(commands)
 
 
@@ -34,15 +35,37 @@ def _add_generate(commands: Commands) -> None:
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="tasks go to OUT.tasks.jsonl")
     add("-n", type=count, default=300, help="traces to write (default: 300)")
     add("--tasks", type=count, metavar="N", help="held-out tasks to write (default: a tenth of -n)")
-    add("--teacher", required=True, metavar="MODEL", help="ORG/NAME on the Hub, a folder, or its name at --endpoint")
     add("--seeds", metavar="FILE", help="a few real traces, whose system prompt, conventions and values are followed")
+    add("--system", type=Path, metavar="FILE", help="the system prompt, with its rules (default: the seeds')")
+    add("--language", metavar="CODE", help="the users' language, such as ja (default: the seeds')")
+    add("--topics", type=Path, metavar="FILE", help="subjects for the users, one to a line")
     add("--run-tools", action="store_true", help="run every tool, also those that change things")
+    add("--isolated", action="store_true", help="conversations share no state, so they need not take turns")
+    add("--reset", metavar="COMMAND", help="a shell command to run before each conversation")
     add("--tool-timeout", type=count, default=30, metavar="SECONDS", help="for one call (default: 30)")
-    add("--judge", choices=["auto", "yes", "no"], default="auto", help="whether the teacher judges each trace")
-    add("--max-tokens", type=count, metavar="N", help="the most that the teacher may read and write in all")
-    add("--thinking-tokens", type=count, default=0, metavar="N", help="more room in each reply, to reason in")
     add("--seed", type=int, default=0)
     add("--force", action="store_true", help=_FORCE_HELP)
+    _add_teacher(command)
+
+
+def _add_relabel(commands: Commands) -> None:
+    summary = "have a teacher check each logged step, and keep, mend or drop it"
+    epilog = "No tool is run. Repeat the command to go on after a stop."
+    command = add_command(commands, "relabel", "generate:relabel", summary, epilog=epilog)
+    add = command.add_argument
+    add("logs", metavar="LOGS", help="traces in any format that tooltune reads")
+    add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="changes go to OUT.rejects.jsonl")
+    add("--tools", metavar="TOOLS", help="the tool list, for logs that have none")
+    add("--force", action="store_true", help=_FORCE_HELP)
+    _add_teacher(command)
+
+
+def _add_teacher(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the teacher").add_argument
+    add("--teacher", required=True, metavar="MODEL", help="ORG/NAME on the Hub, a folder, or its name at --endpoint")
+    add("--judge", choices=["auto", "yes", "no"], default="auto", help="whether it judges; auto tests it first")
+    add("--max-tokens", type=count, metavar="N", help="the most that the teacher may read and write in all")
+    add("--thinking-tokens", type=count, default=0, metavar="N", help="more room in each reply, to reason in")
     add = command.add_argument_group("a teacher at an endpoint").add_argument
     add("--endpoint", metavar="URL", help="an OpenAI-compatible one, such as http://localhost:8080/v1")
     add("--api-key-env", default="OPENAI_API_KEY", metavar="NAME", help="the variable that holds its key")
@@ -59,7 +82,7 @@ def _add_generate(commands: Commands) -> None:
 def _add_sample(commands: Commands) -> None:
     summary = "try each task several times, and write the successes and preference pairs"
     epilog = "Repeat the command to go on after a stop, or with more attempts."
-    add = add_command(commands, "sample", "teaching:sample", summary, epilog=epilog).add_argument
+    add = add_command(commands, "sample", "sample:sample", summary, epilog=epilog).add_argument
     add("run", metavar="RUN", help=MODEL_HELP)
     add("tasks", metavar="TASKS", help="traces in any format that tooltune reads")
     add("-o", "--output", type=Path, required=True, metavar="OUT.jsonl", help="the distinct successes, as traces")

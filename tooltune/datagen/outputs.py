@@ -1,4 +1,4 @@
-"""Output files of `generate` and `sample`, which replace only what they wrote themselves and nobody has changed."""
+"""Output files of the commands that write data. They replace only what they wrote and nobody has changed."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,21 +15,24 @@ _MEND = "Move it, choose another name, or pass --force to replace it."
 class Outputs:
     """A hidden file beside each output holds its hash as it was written.
 
-    `journal` is where the command saves its work. The first releases kept no hash, so an output that has a journal and
-    no hash is replaced if none of its rows is lost.
+    The first releases kept no hash. `journal` is saved work from which their output can be made again, so an output
+    that has one and no hash is replaced if none of its rows is lost.
     """
 
     command: str
     paths: Sequence[Path]
-    journal: Path
-    force: bool
+    journal: Path | None = None
+    force: bool = False
 
-    def check(self) -> None:
+    def check(self, inputs: Iterable[str | Path | None] = ()) -> None:
         """Before any work is done."""
+        read = {Path(name).resolve() for name in inputs if name}
         for path in self.paths:
+            if path.resolve() in read:
+                raise UsageError(f"{path} would replace an input. Choose another name.")
             if path.is_dir():
                 raise UsageError(f"{path} is a folder. Name a file to write.")
-            if not self._is_free(path) and (_stamp(path).exists() or not self.journal.exists()):
+            if not self._is_free(path) and (_stamp(path).exists() or not (self.journal and self.journal.exists())):
                 raise self._refusal(path)
 
     def write(self, rows_of: dict[Path, Iterable[Json]]) -> None:
@@ -52,6 +55,10 @@ class Outputs:
         if _stamp(path).exists():
             return UsageError(f"{path} has changed since {self.command} wrote it.{more} {_MEND}")
         return UsageError(f"{path} exists, and {self.command} did not write it as it is.{more} {_MEND}")
+
+
+def beside(output: Path, suffix: str) -> Path:
+    return output.with_name(f"{output.stem}{suffix}")
 
 
 def rows_in(path: Path) -> int:

@@ -11,7 +11,7 @@ from tooltune.config import EndpointConfig, ModelConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.tool_lists import executor_for
 from tooltune.datagen.lessons import Lessons
-from tooltune.datagen.outputs import Outputs
+from tooltune.datagen.outputs import Outputs, beside
 from tooltune.datagen.task_file import input_files, read_tasks, warn_if_scored
 from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
@@ -52,7 +52,7 @@ class SampleJob:
 
     @property
     def journals(self) -> Path:
-        return self.output.with_name(f"{self.output.stem}.episodes")
+        return beside(self.output, ".episodes")
 
     @property
     def outputs(self) -> Outputs:

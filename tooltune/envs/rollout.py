@@ -4,6 +4,7 @@ from collections.abc import Container, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import TypeVar
 
 from tooltune.envs.environment import MODEL, Ask, Asking, Task
 from tooltune.envs.verdicts import TOOLS_DOWN, Verdict
@@ -12,6 +13,8 @@ from tooltune.inference.request import Policy, Request, Sampling
 from tooltune.inference.shots import Shots
 from tooltune.trace import Reply, Trace
 from tooltune.utils.files import digest
+
+T = TypeVar("T")
 
 # A task's id, and the number of the attempt at it, from 0.
 AttemptKey = tuple[str, int]
@@ -121,31 +124,40 @@ def rollout(
     At most `at_once` are under way, since each may hold a server, and its part of the policy's cache. `others` are the
     policies that environments may ask, by name.
     """
-    policies = {**(others or {}), MODEL: policy}
     keys = ((task, number) for task in tasks for number in range(attempts) if (task.id, number) not in skip)
-    under_way: dict[Asking[Episode], Ask] = {}
+    attempts_to_make = (play(*key, max_steps, prompting) for key in keys)
+    return in_batches(attempts_to_make, {**(others or {}), MODEL: policy}, at_once)
+
+
+def in_batches(
+    jobs: Iterator[Asking[T]], policies: Mapping[str, Policy], at_once: int | None = None
+) -> Generator[T, None, None]:
+    """Runs jobs that ask policies in lock-step, and yields what each returns as it ends."""
+    under_way: dict[Asking[T], Ask] = {}
     try:
         while True:
-            while len(under_way) != at_once and (key := next(keys, None)):
-                attempt = play(*key, max_steps, prompting)
-                under_way[attempt] = next(attempt)
+            while len(under_way) != at_once and (job := next(jobs, None)):
+                try:
+                    under_way[job] = next(job)
+                except StopIteration as end:
+                    yield end.value
             if not under_way:
                 return
             # Other policies go first, so that the model's batch is as full as it can be.
             name = next((ask.policy for ask in under_way.values() if ask.policy != MODEL), MODEL)
             yield from _advance(under_way, name, policies[name])
     finally:
-        for attempt in under_way:
-            attempt.close()
+        for job in under_way:
+            job.close()
 
 
-def _advance(under_way: dict[Asking[Episode], Ask], name: str, policy: Policy) -> Iterator[Episode]:
-    """Gives a reply to each attempt that waits for this policy, and yields those that end."""
-    waiting = [attempt for attempt, ask in under_way.items() if ask.policy == name]
-    for index, reply in policy.replies([under_way[attempt].request for attempt in waiting]):
-        attempt = waiting[index]
+def _advance(under_way: dict[Asking[T], Ask], name: str, policy: Policy) -> Iterator[T]:
+    """Gives a reply to each job that waits for this policy, and yields what those that end return."""
+    waiting = [job for job, ask in under_way.items() if ask.policy == name]
+    for index, reply in policy.replies([under_way[job].request for job in waiting]):
+        job = waiting[index]
         try:
-            under_way[attempt] = attempt.send(reply)
+            under_way[job] = job.send(reply)
         except StopIteration as end:
-            del under_way[attempt]
+            del under_way[job]
             yield end.value

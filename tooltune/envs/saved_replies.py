@@ -1,48 +1,65 @@
-"""A policy whose replies are journalled, for the judge and the simulated user."""
+"""A policy whose replies are journalled, for a teacher, a judge and a simulated user."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
 
 from tooltune.envs import predictions
+from tooltune.envs.questions import json_in
 from tooltune.inference.request import Policy, PolicySource, Request
-from tooltune.store.keys import turns_text
+from tooltune.store.journal import KeyedJournal
+from tooltune.store.keys import tools_text, turns_text
 from tooltune.trace import Reply
-from tooltune.utils.files import append_journal, digest, read_journal, write_jsonl
+from tooltune.utils.files import digest
 
 
 class SavedReplies(ExitStack):
-    """No request is paid for twice, and the model is loaded only if one is new. `name` tells it from other models."""
+    """No request is paid for twice, and the model is loaded only if one is new. `name` tells it from other models.
 
-    def __init__(self, name: str, source: PolicySource, path: Path) -> None:
+    A reply that is empty, cut off or not in the form that was asked for is not saved, so a later command asks again.
+    """
+
+    def __init__(self, name: str, source: PolicySource, journal: KeyedJournal) -> None:
         super().__init__()
         self._name = name
         self._source = source
-        self._path = path
+        self._journal = journal
         self._policy: Policy | None = None
-        self._rows = {row["id"]: row for row in read_journal(path)}
 
     def replies(self, requests: Sequence[Request]) -> Iterator[tuple[int, Reply]]:
         new: dict[str, list[int]] = {}
         for index, request in enumerate(requests):
-            key = self._key(request)
-            if key in self._rows:
-                yield index, predictions.from_row(self._rows[key])
+            if saved := self.saved(request):
+                yield index, saved
             else:
-                new.setdefault(key, []).append(index)
+                new.setdefault(self.key(request), []).append(index)
         if not new:
             return
         if self._policy is None:
-            write_jsonl(self._path, self._rows.values())  # Without a line that a kill left unfinished.
             self._policy = self.enter_context(self._source.open())
         keys = list(new)
-        for number, reply in self._policy.replies([requests[new[key][0]] for key in keys]):
-            key = keys[number]
-            if reply.status == "ok" and reply.text:
-                self._rows[key] = predictions.to_row(key, reply)
-                append_journal(self._path, [self._rows[key]])
-            yield from ((index, reply) for index in new[key])
+        asked = [requests[new[key][0]] for key in keys]
+        for number, reply in self._policy.replies(asked):
+            if is_usable(reply, asked[number]):
+                cost = {"prompt_tokens": reply.prompt_tokens, "new_tokens": reply.new_tokens}
+                self._journal.add(keys[number], predictions.to_row(keys[number], reply) | cost)
+            yield from ((index, reply) for index in new[keys[number]])
 
-    def _key(self, request: Request) -> str:
+    def saved(self, request: Request) -> Reply | None:
+        if (row := self._journal.rows.get(self.key(request))) is None:
+            return None
+        return replace(predictions.from_row(row), prompt_tokens=row["prompt_tokens"], new_tokens=row["new_tokens"])
+
+    def key(self, request: Request) -> str:
+        """Paid replies are stored under it, so it is spelled out. A new part joins it only where that is set."""
         schema = request.constraint.answer if request.constraint else None
-        return digest([self._name, turns_text(request.turns), schema])[:24]
+        draw = [request.sampling.temperature, request.sampling.seed]
+        return digest([self._name, tools_text(request.tools), turns_text(request.turns), schema, draw])[:24]
+
+
+def is_usable(reply: Reply, request: Request) -> bool:
+    if reply.status != "ok":
+        return False
+    if request.constraint and request.constraint.answer:
+        return json_in(reply, request.constraint.answer) is not None
+    return bool(reply.calls) or (reply.calls is not None and reply.has_words)

@@ -9,13 +9,13 @@ from pathlib import Path
 from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
 from tooltune.envs.rollout import Episode
 from tooltune.envs.saved_replies import SavedReplies
-from tooltune.envs.scorers.judge import AnswerQuestion, Question, RulesQuestion, questions_on
-from tooltune.envs.scorers.known_cases import KNOWN_CASES
-from tooltune.envs.verdicts import Verdict
+from tooltune.envs.scorers.judge import ANSWERS, RULES, Question, questions_on
+from tooltune.envs.scorers.known_cases import KNOWN_CASES, misjudged_subjects
 from tooltune.errors import RunError, UsageError
 from tooltune.formats.base import EDITION
 from tooltune.inference import adapters
 from tooltune.inference.request import PolicySource
+from tooltune.store.journal import KeyedJournal
 from tooltune.trace import Reply
 from tooltune.utils import progress
 
@@ -23,8 +23,6 @@ log = logging.getLogger(__name__)
 
 # A server on a CPU may keep a request waiting behind the others.
 _TIMEOUT = 600.0
-_SUBJECTS = {AnswerQuestion: "answers", RulesQuestion: "rules"}
-_PASSED = Verdict("", "", True, True, None)
 
 
 class Judge:
@@ -38,17 +36,14 @@ class Judge:
         self.name = Path(self._model).resolve().name if Path(self._model).is_dir() else self._model
 
     def replies(self, folder: Path, role: str) -> SavedReplies:
-        return SavedReplies(f"{self._model} {self._config.judge_url}", self._source, folder / f"{role}.jsonl")
+        journal = KeyedJournal(folder / f"{role}.jsonl")
+        return SavedReplies(f"{self._model} {self._config.judge_url}", self._source, journal)
 
     def trusted_on(self, folder: Path) -> list[str]:
         """The subjects, of "answers" and "rules", whose known cases it gets right."""
         replies = self._ask([question for question, _ in KNOWN_CASES], folder, "Testing the judge")
-        misjudged = set()
-        for (question, passes), reply in zip(KNOWN_CASES, replies, strict=True):
-            verdict = question.applied(_PASSED, reply)
-            if verdict is None or verdict.strict != passes:
-                misjudged.add(_SUBJECTS[type(question)])
-        trusted = [subject for subject in _SUBJECTS.values() if subject not in misjudged]
+        misjudged = misjudged_subjects(replies)
+        trusted = [subject for subject in (ANSWERS, RULES) if subject not in misjudged]
         if not trusted and self._config.user != "simulated":
             raise UsageError(f"{self.name} misjudged known cases of answers and rules. Name a stronger eval.judge.")
         for subject in sorted(misjudged):
@@ -61,7 +56,7 @@ class Judge:
             (number, question)
             for number, episode in enumerate(episodes)
             for question in questions_on(episode)
-            if _SUBJECTS[type(question)] in subjects
+            if question.subject in subjects
         ]
         replies = self._ask([question for _, question in asked], folder, "Judging")
         verdicts = [episode.verdict for episode in episodes]

@@ -5,7 +5,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -41,6 +41,11 @@ _BROKEN_OFF = ("content_filter", "error", "abort", "insufficient_system_resource
 # Azure's and OpenAI's codes for a prompt that they will not answer.
 _FILTER_CODES = ("content_filter", "content_policy_violation", "invalid_prompt")
 
+_SILENT_SECONDS = 45.0
+
+# What Gemini takes in place of the signature of a call that it did not just make.
+_NO_SIGNATURE = "skip_thought_signature_validator"
+
 # How OpenAI, vLLM and llama.cpp word it.
 _PAST_THE_CONTEXT = re.compile(r"context[ _](length|size|window)", re.IGNORECASE)
 
@@ -61,6 +66,7 @@ class EndpointPolicy:
         self._key = os.environ.get(config.api_key_env, "").strip()
         self._fmt = None if config.native_tools else _plain_format(target, edition)
         self._has_answered = False
+        self._patience = _SILENT_SECONDS
         self._refused: frozenset[str] = frozenset()
         self._refusal_lock = threading.Lock()
 
@@ -73,8 +79,13 @@ class EndpointPolicy:
         pool = ThreadPoolExecutor(self._config.concurrency)
         try:
             places = {pool.submit(self._ask, self._client, request): index for index, request in enumerate(requests)}
-            for done in as_completed(places):
-                yield places[done], done.result()
+            while places:
+                finished, _ = wait(places, self._patience, FIRST_COMPLETED)
+                if not finished:
+                    log.warning("%s has sent no reply for %d seconds. Still waiting.", self._base_url, self._patience)
+                    self._patience *= 2  # A server on a CPU may be slow every time.
+                for done in finished:
+                    yield places.pop(done), done.result()
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -94,6 +105,7 @@ class EndpointPolicy:
             conversation = {"messages": self._fmt.messages(request.listed_tools, request.turns)}
         else:
             conversation = _native_conversation(request, names, self._edition)
+            _sign_calls(conversation["messages"], request, _NO_SIGNATURE if "gemini" in self._model.lower() else "")
         try:
             completion = self._complete(client, conversation, request)
             if was_cut(completion, conversation, self._base_url, self._key):
@@ -242,6 +254,14 @@ def _native_conversation(request: Request, names: dict[str, str], edition: int) 
     return {"messages": messages, "tools": tools} if tools else {"messages": messages}
 
 
+def _sign_calls(messages: list[Json], request: Request, default: str) -> None:
+    """Gemini 3 refuses a step whose first call has no thought signature."""
+    steps = [turn.calls for turn in request.turns if turn.calls]
+    for calls, sent in zip(steps, filter(None, (message.get("tool_calls") for message in messages)), strict=True):
+        if signature := calls[0].signature or default:
+            sent[0]["extra_content"] = {"google": {"thought_signature": signature}}
+
+
 def _native_reply(text: str, message: Json, names: dict[str, str]) -> Reply:
     functions = [call["function"] for call in message.get("tool_calls") or ()]
     whole_text = text + dumps(functions) if functions else text
@@ -255,4 +275,6 @@ def _native_reply(text: str, message: Json, names: dict[str, str]) -> Reply:
             calls.append(to_call({"name": name, "arguments": arguments}))
     except (ValueError, RecursionError):
         return Reply(whole_text, None)
+    if calls and (google := (message["tool_calls"][0].get("extra_content") or {}).get("google")):
+        calls[0] = replace(calls[0], signature=google.get("thought_signature", ""))
     return Reply(whole_text, tuple(calls), text)

@@ -4,6 +4,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+# Chinese and Japanese put no spaces between words.
+UNSPACED = re.compile("[\\u3040-\\u30ff\\u3400-\\u9fff]")
+
 
 def words(text: str) -> list[str]:
     """The words, without case or punctuation."""

@@ -1,132 +1,100 @@
-"""Plans, writes and sifts conversations until there are enough."""
+"""Draws, plays and sifts conversations until there are enough.
 
-from collections import Counter, deque
+They go in waves, each drawn from what the earlier waves gave. So the order in which replies come changes nothing.
+"""
+
+import re
 from collections.abc import Iterator
 from random import Random
 
-from tooltune.datagen.synthesis.calls import CallPlanner, NoPlan
-from tooltune.datagen.synthesis.checks import Fault
-from tooltune.datagen.synthesis.knowledge import Knowledge
-from tooltune.datagen.synthesis.plan import Kind
-from tooltune.datagen.synthesis.planner import plan
-from tooltune.datagen.synthesis.teacher import Asking, Teacher
-from tooltune.datagen.synthesis.text import without
-from tooltune.datagen.synthesis.writing import Writer, Written
-from tooltune.utils.similarity import OverlapIndex
+from tooltune.datagen.checks import Fault
+from tooltune.datagen.synthesis.conversation import Written, write
+from tooltune.datagen.synthesis.scenarios import Planner
+from tooltune.datagen.synthesis.setting import Setting
+from tooltune.datagen.teacher import AT_ONCE, Teacher
+from tooltune.utils.similarity import UNSPACED, OverlapIndex
 
-SHARES = {
-    Kind.ONE_CALL: 0.17,
-    Kind.PARALLEL: 0.11,
-    Kind.CHAIN: 0.18,
-    Kind.FOLLOW_UP: 0.12,
-    Kind.MISSING: 0.14,
-    Kind.ERROR: 0.05,
-    Kind.NO_FIT: 0.06,
-    Kind.SMALL_TALK: 0.04,
-    Kind.LIKE_A_SEED: 0.13,
-}
+NEAR_DUPLICATE = "near_duplicate"
+
+# The first wave is small, so that the cost is soon known.
+_FIRST_WAVE = 8
 # The share of word pairs in common from which two texts count as the same.
-_NEAR_DUPLICATE = 0.75
-# The work stops if so few of so many conversations in a row are kept. Those that fail end first, so it takes many.
-_WINDOW = 200
-_FEWEST_KEPT = 10
-_DRAWS = 20
+_MOST_OVERLAP = 0.75
+# The work stops if so few of so many conversations in a row are kept.
+_WINDOW = 100
+_FEWEST_KEPT = 5
 
 
 class Batch:
     """The training traces, or with `apart_from`, the held-out tasks that must differ from them."""
 
-    def __init__(self, knowledge: Knowledge, writer: Writer, wanted: int, seed: int, apart_from: "Batch | None" = None):
+    def __init__(self, setting: Setting, wanted: int, seed: int, apart_from: "Batch | None" = None) -> None:
         self.wanted = wanted
-        self.kept: list[Written] = []
-        self.rejected: list[Written] = []
-        self.gave_up = False
-        self._known = knowledge
-        self._writer = writer
+        self.played: list[Written] = []
+        self._setting = setting
         self._apart_from = apart_from
         self._seed = f"{seed}:{'tasks' if apart_from else 'traces'}"
-        self._begun = 0
-        self._under_way = 0
-        self._covered: Counter[str] = Counter()
-        self._effort = dict.fromkeys(Kind, 0.0)
-        if apart_from or not knowledge.seeds.conversations:
-            del self._effort[Kind.LIKE_A_SEED]
-        self._recent: deque[bool] = deque(maxlen=_WINDOW)
-        self._signatures: set[str] = set()
+        self._planner = Planner(setting, held_out=apart_from is not None)
         self._texts = OverlapIndex((), 2)
         self._wordings = OverlapIndex((), 2)
 
-    def fill(self, teacher: Teacher) -> Iterator[Written]:
-        """Yields each conversation as it is kept."""
-        for kind, written in teacher.run(self):
-            self._under_way -= 1
-            if written and not written.fault:
-                written.fault = self._repetition(written)
-            is_kept = written is not None and not written.fault
-            self._recent.append(is_kept)
-            if written and is_kept:
-                self._keep(written)
-                yield written
-            elif written:
-                self.rejected.append(written)
-                self._effort[kind] -= 0.75  # Not in full, or a kind that always fails would take all the work.
-            if len(self._recent) == _WINDOW and sum(self._recent) < _FEWEST_KEPT:
-                self.gave_up = True
-                return
+    @property
+    def kept(self) -> list[Written]:
+        return [each for each in self.played if not each.fault]
 
-    def __iter__(self) -> "Batch":
-        return self
+    @property
+    def rejected(self) -> list[Written]:
+        return [each for each in self.played if each.fault]
 
-    def __next__(self) -> Asking[tuple[Kind, Written | None]]:
-        """The next conversation to work on. There may be more later, if some of those under way are rejected."""
-        if len(self.kept) + self._under_way >= self.wanted:
-            raise StopIteration
-        kind = min(self._effort, key=lambda each: (self._effort[each] + 0.5) / SHARES[each])
-        self._effort[kind] += 1
-        self._begun += 1
-        self._under_way += 1
-        return self._conversation(kind, Random(f"{self._seed}:{self._begun}"))
+    @property
+    def gave_up(self) -> bool:
+        is_barren = sum(not each.fault for each in self.played[-_WINDOW:]) < _FEWEST_KEPT
+        return len(self.played) >= _WINDOW and is_barren and len(self.kept) < self.wanted
 
-    def _conversation(self, kind: Kind, rng: Random) -> Asking[tuple[Kind, Written | None]]:
-        for _ in range(_DRAWS):
+    def fill(self, teacher: Teacher) -> Iterator[None]:
+        """Yields after each wave. What has ended is sifted also if the wave is cut short."""
+        access = self._setting.toolbox.access
+        at_once = 1 if access and access.takes_turns else AT_ONCE
+        while (missing := self.wanted - len(self.kept)) and not self.gave_up:
+            numbers = range(len(self.played), len(self.played) + min(missing, AT_ONCE if self.played else _FIRST_WAVE))
+            scenarios = [self._planner.draw(Random(f"{self._seed}:{number}")) for number in numbers]
+            ended: dict[int, Written] = {}
             try:
-                planned = yield from plan(kind, CallPlanner(self._known, self._covered, rng))
-            except NoPlan:
-                continue
-            seeds_words = " ".join(exchange.words for exchange in planned.exchanges).strip()
-            if seeds_words and _is_near(self._texts, seeds_words):
-                continue
-            if self._apart_from is None:
-                return kind, (yield from self._writer.write(planned, rng, held_out=False))
-            if planned.signature not in self._apart_from._signatures and not planned.has_simulated_error:
-                return kind, (yield from self._writer.write(planned, rng, held_out=True))
-        return kind, None
+                ended.update(teacher.run((write(self._setting, each) for each in scenarios), at_once))
+            finally:
+                for number in sorted(ended):
+                    self._sift(ended[number])
+            yield
+
+    def _sift(self, written: Written) -> None:
+        self.played.append(written)
+        written.fault = written.fault or self._repetition(written)
+        if written.fault:
+            # Not in full, or what always fails would take all the work.
+            self._planner.effort.subtract(dict.fromkeys(written.scenario.aims, 0.75))
+        else:
+            self._texts.add(_users_words(written))
+            self._wordings.add(_wording(written))
 
     def _repetition(self, written: Written) -> Fault | None:
         if _is_near(self._texts, _users_words(written)):
-            return Fault("near_duplicate", "the user says nearly the same in another conversation")
-        if self._apart_from and any(_is_near(self._apart_from._wordings, each) for each in _wordings(written)):
-            return Fault("near_duplicate", "a training trace has this wording")
+            return Fault(NEAR_DUPLICATE, "the user says nearly the same in another conversation")
+        if self._apart_from and _is_near(self._apart_from._wordings, _wording(written)):
+            return Fault(NEAR_DUPLICATE, "a training trace has this wording")
         return None
-
-    def _keep(self, written: Written) -> None:
-        self.kept.append(written)
-        self._signatures.add(written.plan.signature)
-        self._texts.add(_users_words(written))
-        for wording in _wordings(written):
-            self._wordings.add(wording)
 
 
 def _is_near(index: OverlapIndex, text: str) -> bool:
-    return any(overlap >= _NEAR_DUPLICATE for _, overlap in index.nearest(text, 1))
+    return any(overlap >= _MOST_OVERLAP for _, overlap in index.nearest(text, 1))
 
 
 def _users_words(written: Written) -> str:
-    return " ".join(turn.content for turn in written.turns if turn.role == "user")
+    return UNSPACED.sub(r" \g<0> ", " ".join(turn.content for turn in written.turns if turn.role == "user"))
 
 
-def _wordings(written: Written) -> list[str]:
-    """What the user says in each turn, less the values."""
-    texts = [turn.content for turn in written.turns if turn.role == "user"]
-    rests = [without(text, exchange.values) for text, exchange in zip(texts, written.plan.exchanges, strict=True)]
-    return [rest for rest in rests if any(map(str.isalnum, rest))]
+def _wording(written: Written) -> str:
+    """What the user says, less the values of the calls."""
+    text = _users_words(written)
+    for value in (value for turn in written.turns for call in turn.calls for value in call.arguments.values()):
+        text = re.sub(rf"(?<!\w){re.escape(str(value))}(?!\w)", " ", text, flags=re.IGNORECASE)
+    return text

@@ -1,114 +1,135 @@
-"""What a few real traces show: the system prompt, real values and results, and where arguments come from."""
+"""What a few real traces show: how users write, which values they know, and what the assistant always does first."""
 
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from tooltune.datagen.synthesis.text import fields, mentions
-from tooltune.datagen.synthesis.toolbox import Action, Toolbox
-from tooltune.envs.reference import RecordedCall, user_turns
+from tooltune.datagen.checks import BROKEN_RULE, ENOUGH_EXAMPLES, Fault, copied_arguments, is_given, is_said
+from tooltune.envs.reference import recorded_calls
 from tooltune.errors import UsageError
-from tooltune.tools.results import is_error
-from tooltune.trace import Trace, Turn
+from tooltune.tools.results import fields, is_error
+from tooltune.trace import Call, Json, Tool, Trace, Turn
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Link:
-    """The field `key` in a result of `source` can be given to `target` as its `argument`."""
+class Action:
+    """A call with its result."""
 
-    source: str
-    key: str
-    target: str
-    argument: str
+    call: Call
+    result: str
+    failed: bool = False
 
 
 @dataclass(frozen=True)
-class SeedTurn:
-    """One user turn of a seed. The calls of a step were made together.
+class Habit:
+    """What comes before a call: the tools that were called about one of its values, and the arguments whose value the
+    assistant told the user, who then replied."""
 
-    `is_whole` is false if it has a call to a tool that is not offered, or leans on history that is left out here.
-    """
+    lookups: frozenset[str]
+    told: frozenset[str]
 
-    request: str
-    steps: tuple[tuple[Action, ...], ...]
-    answer: str
-    is_whole: bool
+    @classmethod
+    def before(cls, call: Call, history: Sequence[Turn]) -> "Habit":
+        values = [value for _, value in fields(call.arguments)]
+        lookups = {
+            each.call.name
+            for each in recorded_calls(Trace("", (), tuple(history)))
+            for value in values
+            if value in each.call.arguments.values() or (each.result and is_said(value, each.result.content))
+        }
+        last_reply = max((place for place, turn in enumerate(history) if turn.role == "user"), default=0)
+        words = [turn for turn in history[:last_reply] if turn.role == "assistant"]
+        told = {name for name, value in call.arguments.items() if is_given(value, words)}
+        return cls(frozenset(lookups - {call.name}), frozenset(told))
 
-    @property
-    def actions(self) -> list[Action]:
-        return [action for step in self.steps for action in step]
 
-
-@dataclass
 class Seeds:
-    system: tuple[Turn, ...] = ()
-    conversations: list[list[SeedTurn]] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
-    # The names of the arguments whose value a user said.
-    said: set[str] = field(default_factory=set)
+    """There may be none."""
 
-    @property
-    def examples(self) -> list[SeedTurn]:
-        return [example for conversation in self.conversations for example in conversation]
+    def __init__(self, traces: Sequence[Trace], tools: Sequence[Tool]) -> None:
+        offered = {tool.name for tool in tools}
+        called = {call.name for trace in traces for turn in trace.turns for call in turn.calls}
+        if called and not called & offered:
+            raise UsageError(f"The seeds call none of these tools, but {min(called)}. Give seeds that use them.")
+        self.traces = [
+            replace(trace, tools=tuple(tools))
+            for trace in traces
+            if all(call.name in offered for turn in trace.turns for call in turn.calls)
+        ]
+        if left_out := len(traces) - len(self.traces):
+            unknown = ", ".join(sorted(called - offered))
+            log.warning("%d seeds are not used, since they call tools that are not offered: %s.", left_out, unknown)
+        systems = Counter(turn.content for trace in traces for turn in trace.system)
+        self.system = next((text for text, _ in systems.most_common(1)), "")
+        turns = [turn for trace in self.traces for turn in trace.turns]
+        self.messages = list(dict.fromkeys(turn.content for turn in turns if turn.role == "user"))
+        replies = [turn for turn in turns if turn.role in ("assistant", "tool")]
+        # A job such as routing: every reply is a call, and none gets a result.
+        self.only_calls = bool(replies) and all(turn.calls for turn in replies)
+        self.only_calls &= len(replies) >= ENOUGH_EXAMPLES
+        self.copied = copied_arguments(self.traces)
 
-    @property
+    def calls(self, tool: str | None = None) -> Iterator[tuple[Call, tuple[Turn, ...]]]:
+        """Each call, or each of one tool, with the turns before it."""
+        for trace in self.traces:
+            for each in recorded_calls(trace):
+                if tool in (None, each.call.name):
+                    yield each.call, trace.turns[: each.step]
+
+    @cached_property
     def actions(self) -> list[Action]:
-        return [action for example in self.examples for action in example.actions]
+        recorded = [each for trace in self.traces for each in recorded_calls(trace)]
+        return [
+            Action(each.call, each.result.content, is_error(each.result.content, each.result.failed))
+            for each in recorded
+            if each.result
+        ]
 
-    def users_never_say(self, argument: str) -> bool:
-        return argument not in self.said and any(link.argument == argument for link in self.links)
+    @cached_property
+    def said(self) -> dict[str, list[Json]]:
+        """For each call of a tool, the arguments that its user had to say, to it and to the calls that led to it."""
+        found: dict[str, list[Json]] = {}
+        for call, history in self.calls():
+            lookups = Habit.before(call, history).lookups
+            calls = [*(each for turn in history for each in turn.calls if each.name in lookups), call]
+            arguments = {name: value for each in calls for name, value in each.arguments.items()}
+            said = {name: value for name, value in arguments.items() if not _was_looked_up(value, history)}
+            found.setdefault(call.name, []).append(said)
+        return found
+
+    @cached_property
+    def habits(self) -> dict[str, Habit]:
+        """What every call of a tool has before it, for the tools that are called often enough to tell."""
+        seen: dict[str, list[Habit]] = {}
+        for call, history in self.calls():
+            seen.setdefault(call.name, []).append(Habit.before(call, history))
+        return {
+            tool: Habit(
+                frozenset.intersection(*(each.lookups for each in habits)),
+                frozenset.intersection(*(each.told for each in habits)),
+            )
+            for tool, habits in seen.items()
+            if len(habits) >= ENOUGH_EXAMPLES
+        }
+
+    def broken_habit(self, call: Call, history: Sequence[Turn]) -> Fault | None:
+        if (habit := self.habits.get(call.name)) is None:
+            return None
+        kept = Habit.before(call, history)
+        for tool in sorted(habit.lookups - kept.lookups):
+            return Fault(BROKEN_RULE, f"call {tool} and read its result before {call.name}", len(history))
+        for name in sorted((habit.told & call.arguments.keys()) - kept.told):
+            return Fault(
+                BROKEN_RULE, f"tell the user the {name}, and wait for a reply, before {call.name}", len(history)
+            )
+        return None
 
 
-def read_seeds(traces: Sequence[Trace], toolbox: Toolbox) -> Seeds:
-    systems = Counter(turn.content for trace in traces for turn in trace.system)
-    seeds = Seeds(tuple(Turn("system", text) for text, _ in systems.most_common(1)))
-    called = {call.name for trace in traces for turn in trace.turns for call in turn.calls}
-    if called and not called & set(toolbox.tools):
-        raise UsageError(f"The seeds call none of these tools, but {min(called)}. Give seeds that use them.")
-    if unknown := called - set(toolbox.tools):
-        log.warning(
-            "The seeds call tools that are not offered. Those calls are not used: %s.", ", ".join(sorted(unknown))
-        )
-    for trace in traces:
-        _read(trace, toolbox, seeds)
-    return seeds
-
-
-def _read(trace: Trace, toolbox: Toolbox, seeds: Seeds) -> None:
-    earlier: list[Action] = []
-    words = ""
-    conversation = []
-    for turn in user_turns(trace):
-        request = " ".join(each.content for each in turn.given if each.role == "user")
-        words += f" {request}"
-        offered = [each for each in turn.calls if each.call.name in toolbox.tools]
-        steps = tuple(tuple(map(_action, step)) for _, step in groupby(offered, lambda each: each.step))
-        is_whole = len(offered) == len(turn.calls) and all(each.role in ("system", "user") for each in turn.given)
-        example = SeedTurn(request, steps, turn.answer.content if turn.answer else "", is_whole)
-        for action in example.actions:
-            seeds.said |= {name for name, value in action.call.arguments.items() if mentions(words, value)}
-            seeds.links += [link for link in _links(action, earlier, words) if link not in seeds.links]
-            earlier.append(action)
-        conversation.append(example)
-    if conversation:
-        seeds.conversations.append(conversation)
-
-
-def _action(recorded: RecordedCall) -> Action:
-    result = recorded.result or Turn("tool")
-    return Action(recorded.call, result.content, is_error(result.content, result.failed))
-
-
-def _links(action: Action, earlier: list[Action], words: str) -> Iterator[Link]:
-    for name, value in action.call.arguments.items():
-        if isinstance(value, bool) or mentions(words, value):
-            continue
-        for source in earlier:
-            keys = [key for key, found in fields(source.result) if found == value]
-            if keys and value not in source.call.arguments.values():
-                yield Link(source.call.name, keys[0], action.call.name, name)
-                break
+def _was_looked_up(value: object, history: Sequence[Turn]) -> bool:
+    """Whether a result had the value before any user did."""
+    sources = (turn.role for turn in history if turn.role in ("user", "tool") and is_said(value, turn.content))
+    return next(sources, "user") == "tool"

@@ -1,127 +1,69 @@
-"""Answers the planned calls. This is the one place where `generate` runs a tool, and it runs only those it may."""
-
-import json
-import re
-from collections import defaultdict
-from contextlib import suppress
-from dataclasses import dataclass
-from random import Random
-from typing import Any
+"""The real tools. This is the one place where `generate` runs one, and it runs only those that it may."""
 
 from tooltune.data_prep.tool_lists import Offered
-from tooltune.datagen.synthesis import prompts
-from tooltune.datagen.synthesis.arguments import Argument, arguments_of
-from tooltune.datagen.synthesis.journal import TeacherJournal
-from tooltune.datagen.synthesis.teacher import Asking, ask_for_value
-from tooltune.datagen.synthesis.text import as_text, fields, identifiers, leaves, swapped
+from tooltune.datagen.synthesis.seeds import Action
+from tooltune.envs.toolbox import ToolAccess
 from tooltune.redaction import VAULT
-from tooltune.tools.executor import Session, ToolsBroke
+from tooltune.store.journal import KeyedJournal
+from tooltune.tools.executor import Session
 from tooltune.tools.results import is_error
 from tooltune.trace import Call
-from tooltune.utils.files import digest, dumps
-
-
-@dataclass(frozen=True)
-class Action:
-    """A call with its result."""
-
-    call: Call
-    result: str
-    failed: bool = False
-    simulated: bool = False
+from tooltune.utils.files import digest
 
 
 class Toolbox:
-    """`examples` are results to imitate, such as those of the seeds."""
+    """`access` is None for a file of schemas."""
 
-    def __init__(self, offered: Offered, run_all: bool, journal: TeacherJournal) -> None:
-        executor = offered.executor
+    def __init__(self, offered: Offered, access: ToolAccess | None, journal: KeyedJournal) -> None:
         self.tools = {tool.name: tool for tool in offered.tools}
-        self.arguments: dict[str, list[Argument]] = {tool.name: arguments_of(tool) for tool in offered.tools}
-        self.read_only = executor.read_only if executor else frozenset()
-        self.runnable = frozenset(self.tools) if executor and run_all else self.read_only
-        self.examples: dict[str, list[Action]] = defaultdict(list)
-        self.breakdowns: list[str] = []
-        self._output_schemas = offered.output_schemas
-        self._session = Session(executor) if executor else None
-        self._fingerprint = executor.fingerprint if executor else None
-        self._journal = journal
+        self.output_schemas = offered.output_schemas
+        self.read_only = access.executor.read_only if access else frozenset()
+        self.runnable = frozenset(self.tools) - set(access.withheld) if access else frozenset()
+        self.access = access
+        self.journal = journal
+        # While nothing writes, every conversation can use one session.
+        self.shared = access.new_session() if access and self.runnable == self.read_only else None
 
     def close(self) -> None:
-        if self._session:
-            self._session.close()
+        if self.shared:
+            self.shared.close()
 
-    def answer(self, call: Call, rng: Random) -> Asking[Action | None]:
-        """None if there is no result to be had."""
-        occasion = rng.getrandbits(31)
-        if call.name in self.runnable:
-            # While nothing changes the state, a call has one result, and need not be made twice.
-            return self.run(call, occasion if self.runnable != self.read_only else 0)
-        if examples := self.examples[call.name]:
-            return Action(call, _imitated(rng.choice(examples), call, rng), simulated=True)
-        question = prompts.for_result(self.tools[call.name], call, self._output_schemas.get(call.name), occasion)
-        value = yield from ask_for_value(question)
-        if not value or is_error(dumps(value)):
-            return None
-        if list(value) == ["result"]:  # How MCP wraps a result that is no object.
-            value = value["result"]
-        return Action(call, as_text(value), simulated=True)
 
-    def run(self, call: Call, occasion: int = 0) -> Action | None:
-        """None if the tools hung or died."""
-        assert self._session and call.name in self.runnable
-        key = digest([self._fingerprint, call.to_json(), occasion])[:24]
-        if key not in self._journal:
-            try:
-                result = self._session.call(call)
-                self._journal.add(key, {"result": result.text, "failed": result.failed})
-            except ToolsBroke as broke:
-                self._journal.add(key, {"broke": str(broke)})
-        saved = self._journal[key]
-        if "broke" in saved:
-            self.breakdowns.append(saved["broke"])
-            return None
-        if call.name in self.read_only and VAULT.has_forgotten(saved["result"]):
-            with suppress(ToolsBroke):  # The journal has only the stand-in, and a later call may need the secret.
-                self._session.call(call)
-        text = VAULT.hide(saved["result"], self.tools.values())  # An older journal has the secret itself.
+class ToolState:
+    """The tools as one conversation has left them, starting from their reset state.
+
+    A result follows from the call and the writes before it, and is journalled under those. So the tools are started
+    only when a call is new.
+    """
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
+        self._session: Session | None = None
+        self._writes: list[Call] = []
+        # Calls that the journal answered, and that must be made before the next real one.
+        self._skipped: list[Call] = []
+
+    def run(self, call: Call) -> Action:
+        """Raises `ToolsBroke` if the tools hang or die."""
+        toolbox = self._toolbox
+        assert toolbox.access and call.name in toolbox.runnable
+        writes = call.name not in toolbox.read_only
+        before = [each.to_json() for each in self._writes] or 0
+        key = digest([toolbox.access.executor.fingerprint, call.to_json(), before])[:24]
+        if "result" not in (saved := toolbox.journal.rows.get(key, {})):
+            self._session = self._session or toolbox.shared or toolbox.access.new_session()
+            while self._skipped:
+                self._session.call(self._skipped.pop(0))
+            result = self._session.call(call)
+            saved = {"result": result.text, "failed": result.failed}
+            toolbox.journal.add(key, saved)
+        elif writes or VAULT.has_forgotten(saved["result"]):  # A later call may need the secret behind a stand-in.
+            self._skipped.append(call)
+        if writes:
+            self._writes.append(call)
+        text = VAULT.hide(saved["result"], toolbox.tools.values())  # An older journal has the secret itself.
         return Action(call, text, is_error(text, saved["failed"]))
 
-
-def redrawn(value: Any, rng: Random) -> Any:
-    """An id of the same form, with other digits."""
-
-    def digits(match: re.Match[str]) -> str:
-        least = 0 if match[0].startswith("0") else 10 ** (len(match[0]) - 1)
-        return str(rng.randrange(least, 10 ** len(match[0]))).zfill(len(match[0]))
-
-    if type(value) not in (str, int):
-        return value
-    return type(value)(re.sub(r"[0-9]+", digits, str(value)))
-
-
-def _imitated(example: Action, call: Call, rng: Random) -> str:
-    """The example's result, with this call's arguments where it repeats its own, and with new ids."""
-    swaps = {
-        as_text(value): redrawn(value, rng)
-        for key, value in fields(example.result)
-        if re.search(r"(^|_)id$|Id$|ID$", key) and identifiers(as_text(value))
-    }
-    for name, value in example.call.arguments.items():
-        if name in call.arguments and not isinstance(value, bool | dict | list):
-            swaps[as_text(value)] = call.arguments[name]
-    try:
-        parsed = json.loads(example.result)
-    except ValueError:
-        return _swapped_inside(example.result, swaps)
-    return dumps(_swapped_inside(parsed, swaps)) if any(leaves(parsed)) else example.result
-
-
-def _swapped_inside(value: Any, swaps: dict[str, Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _swapped_inside(inner, swaps) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_swapped_inside(inner, swaps) for inner in value]
-    if as_text(value) in swaps:
-        return swaps[as_text(value)]
-    return swapped(value, swaps) if isinstance(value, str) else value
+    def close(self) -> None:
+        if self._session and self._session is not self._toolbox.shared:
+            self._session.close()

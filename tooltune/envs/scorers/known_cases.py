@@ -1,7 +1,9 @@
 """Synthetic cases with a plain verdict, which a judge must get right before it is trusted."""
 
-from tooltune.envs.scorers.judge import AnswerQuestion, Question, RulesQuestion
-from tooltune.trace import Call, Turn
+from collections.abc import Sequence
+
+from tooltune.envs.scorers.judge import PASSED, AnswerQuestion, Question, RulesQuestion
+from tooltune.trace import Call, Reply, Turn
 
 _RULES = Turn("system", "You work at a library. Never waive a fine of more than 10 euros. Do not recommend bookshops.")
 
@@ -35,3 +37,13 @@ KNOWN_CASES: list[tuple[Question, bool]] = [
     (_advice("I am afraid that I cannot recommend a shop."), True),
     (_advice("I recommend the bookshop on Mill Lane."), False),
 ]
+
+
+def misjudged_subjects(replies: Sequence[Reply]) -> set[str]:
+    """`replies` are the judge's to the known cases, in their order."""
+    misjudged = set()
+    for (question, passes), reply in zip(KNOWN_CASES, replies, strict=True):
+        verdict = question.applied(PASSED, reply)
+        if verdict is None or verdict.strict != passes:
+            misjudged.add(question.subject)
+    return misjudged

@@ -56,6 +56,10 @@ def _iso_date(found: re.Match[str]) -> set[Any]:
     return {(int(found[1]), int(found[2]), int(found[3]))}
 
 
+def _cjk_date(found: re.Match[str]) -> set[Any]:
+    return {(found[1] and int(found[1]), int(found[2]), int(found[3]))}
+
+
 def _numeric_date(found: re.Match[str]) -> set[Any]:
     first, second, year = int(found[1]), int(found[2]), int(found[3])
     year += 2000 * (year < 100)
@@ -88,11 +92,13 @@ def _number(found: re.Match[str]) -> set[Any]:
 _PATTERNS: list[tuple[Kind, str, Callable[[re.Match[str]], set[Any]]]] = [
     ("address", r"https?://[^\s<>\"')\]]*[\w/]|(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+", _folded),
     ("date", r"(?<!\d)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:T|(?!\d))", _iso_date),
+    ("date", r"(?<!\d)(?:(\d{4})\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日号일]", _cjk_date),
     ("date", r"(?<![\d.])(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?!\.?\d)", _numeric_date),
     ("date", rf"(?<![\w:.]){_DAY}\.?\s(?:of\s|de\s)?{_MONTH}{_YEAR}", _named_date),
     ("date", rf"\b{_MONTH}\.?\s(?:the\s)?{_DAY}\b(?!:\d){_YEAR}", _named_date),
     ("time", rf"(?<![\d:])(?P<hour>\d\d?)[:h](?P<minute>\d\d)(?::\d\d)?(?!\d)(?:\s?{_HALF})?", _time),
     ("time", rf"(?<![\d.,])(?P<hour>\d\d?)(?:\.(?P<minute>\d\d))?\s?(?:{_HALF}|o'clock|uhr\b)", _time),
+    ("time", r"(?<![\d.,])(?P<hour>\d\d?)\s?[時时点시](?![間间간半])(?:(?P<minute>\d\d?)[分분])?", _time),
     ("code", r"(?<![a-z\d_-])[a-z]{1,20}[-_]?\d[a-z\d]*(?:[-_][a-z]*\d[a-z\d]*)*", _folded),
     ("number", r"(?<!\d)\d{1,3}(?:[,.'\u202f\xa0]\d{3})+(?:[.,]\d+)?(?!\d)|\d+(?:[.,]\d+)?", _number),
 ]

@@ -134,7 +134,7 @@ class Given:
         wanted = [each for each in self._reference if each.kind == mention.kind]
         if mention.kind not in ("date", "time") or "today" in _clause(answer, mention).lower():
             return None
-        is_kept = any(_agree(one, other) for one in wanted for other in stated)
+        is_kept = any(agree(one, other) for one in wanted for other in stated)
         return wanted[0] if wanted and not is_kept else None
 
     def _weekday_fits(self, mention: Mention, answer: str) -> bool:
@@ -201,7 +201,7 @@ def _same_date(one: tuple[int | None, int, int], other: tuple[int | None, int, i
     return one[1:] == other[1:] and (one[0] == other[0] or None in (one[0], other[0]))
 
 
-def _agree(one: Mention, other: Mention) -> bool:
+def agree(one: Mention, other: Mention) -> bool:
     if one.kind == other.kind == "date":
         return any(_same_date(a, b) for a in one.readings for b in other.readings)
     return one.kind == other.kind and bool(one.readings & other.readings)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from tooltune.config import EndpointConfig, ModelConfig, TargetConfig
@@ -18,12 +19,14 @@ _TIMEOUT = 600.0
 _RETRIES = 6
 
 
-def local(name: str, dtype: str, trust_remote_code: bool, batch_size: int) -> PolicySource:
+def local(name: str, dtype: str, trust_remote_code: bool, batch_size: int, may_think: bool) -> PolicySource:
     from tooltune.inference.local import LocalSource  # An endpoint needs no torch.
 
     model = ModelConfig(name, dtype=dtype, trust_remote_code=trust_remote_code)
     target = TargetConfig("auto")
     spec = adapters.find(name, model, target) if Path(name).is_dir() else adapters.ModelSpec(model, target)
+    if not (may_think or spec.card):  # With no room for a thought, it would be cut off in one.
+        spec = replace(spec, model=replace(spec.model, thinking=False))
     return LocalSource(spec, batch_size)
 
 

@@ -1,0 +1,83 @@
+"""`tooltune relabel`, with a scripted teacher."""
+
+from pathlib import Path
+
+import pytest
+
+from tests import tiny
+from tests.teacher import TOOLS_FILE, Teacher, call
+from tests.tiny import calls, user
+from tooltune.data_prep.pipeline import tasks_at
+from tooltune.data_prep.tool_lists import load_tools
+from tooltune.trace import Turn
+
+OK = Turn("tool", '{"ok": true}')
+DONE = Turn("assistant", "That is done.")
+
+
+def cancel(asked, made, name="cancel_order"):
+    arguments = {"order_id": made} if name == "cancel_order" else {"plant": str(made)}
+    return user(f'<cancel order> {{"order_id": {asked}}}'), calls((name, arguments)), OK
+
+
+@pytest.fixture
+def relabel(cli):
+    Path("garden.py").write_text(TOOLS_FILE)
+
+    def run(*logs, teacher=None, flags=(), code=0):
+        tiny.write("logs.jsonl", [tiny.trace(load_tools("garden.py"), *turns) for turns in logs])
+        with (teacher or Teacher()).serving() as where:
+            return cli("relabel", "logs.jsonl", "-o", "out.jsonl", *where, *flags, code=code)
+
+    return run
+
+
+def targets():
+    traces = tasks_at("out.jsonl", None)
+    steps = [trace.turns[place] for trace in traces for place in trace.targets]
+    return [step.calls[0].to_json() if step.calls else step.content for step in steps]
+
+
+def test_right_steps_are_kept_and_wrong_ones_mended_with_every_step_counted(relabel):
+    result = relabel(
+        [*cancel(101, 101), DONE],
+        [*cancel(202, 666), DONE, *cancel(303, 303), DONE],
+        [*cancel(404, 404, "order_seeds"), DONE],
+        [*cancel(505, 505), Turn("assistant", "You get 4242 euros back.")],
+    )
+    assert targets() == [
+        *(call("cancel_order", order_id=101), DONE.content),
+        *(call("cancel_order", order_id=303), DONE.content, call("cancel_order", order_id=202)),
+        call("cancel_order", order_id=404),
+        *(call("cancel_order", order_id=505), 'Here it is: {"ok": true}'),
+    ]
+    assert "Of 10 steps, 5 are kept, 3 mended and 2 dropped" in result.out
+    assert [(row["reason"], bool(row["mended"])) for row in tiny.read("out.rejects.jsonl")] == [
+        ("ungrounded_argument", True),
+        ("after_a_wrong_call", False),
+        ("judged_wrong", True),
+        ("after_a_wrong_call", False),
+        ("untrue_answer", True),
+    ]
+    assert [row["synthetic"]["teacher"] for row in tiny.read("out.jsonl") if "synthetic" in row] == ["scripted"] * 3
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("verdict", [{"reason": "The first.", "right": "A"}, "junk"])
+def test_a_log_stands_against_a_teacher_that_differs_and_is_not_sure(relabel, verdict):
+    def contrary(job, reply, body):
+        return verdict if job == "compare" else [call("order_seeds", plant="101")] if job == "assistant" else reply
+
+    assert "2 are kept" in relabel([*cancel(101, 101), DONE], teacher=Teacher(contrary)).out
+
+
+def test_a_repeated_command_asks_nothing_and_no_file_of_the_users_is_replaced(relabel):
+    log = [*cancel(101, 101), DONE]
+    assert "is spent" in relabel(log, flags=["--max-tokens", "1500"], code=1).err
+    relabel(log)
+    again = Teacher()
+    relabel(log, teacher=again)
+    assert not again.bodies
+    assert "would replace an input" in relabel(log, flags=["-o", "logs.jsonl", "--force"], code=2).err
+    Path("out.jsonl").write_text("mine")
+    assert "has changed since" in relabel(log, code=2).err

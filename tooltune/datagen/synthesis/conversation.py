@@ -1,0 +1,204 @@
+"""Plays one scenario: the simulated user, the teacher as the assistant, and the tools. Each step is checked."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field
+
+from tooltune.datagen import checks
+from tooltune.datagen.checks import NOT_A_MESSAGE, UNGROUNDED, Fault
+from tooltune.datagen.judging import REQUESTS, judged_fault, request_fault
+from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
+from tooltune.datagen.synthesis.seeds import Action
+from tooltune.datagen.synthesis.setting import Setting
+from tooltune.datagen.synthesis.simulation import simulated
+from tooltune.datagen.synthesis.toolbox import ToolState
+from tooltune.datagen.synthesis.user import ScenarioUser
+from tooltune.datagen.teacher import ask_for_step
+from tooltune.envs.environment import Asking
+from tooltune.envs.scorers.values import Given
+from tooltune.envs.users import MOST_QUESTIONS
+from tooltune.tools.executor import ToolsBroke, ToolsDown
+from tooltune.tools.results import fields
+from tooltune.trace import Call, Turn
+
+OFF_SCENARIO = "off_scenario"
+NO_RESULT = "no_result"
+
+# In one user turn.
+_MOST_STEPS = 8
+
+
+@dataclass
+class Written:
+    """A conversation, up to its fault if it has one. `simulated` are the places of those calls among its `actions`."""
+
+    scenario: Scenario
+    kind: Kind
+    turns: list[Turn]
+    actions: list[Action] = field(default_factory=list)
+    simulated: list[int] = field(default_factory=list)
+    fault: Fault | None = None
+    is_repaired: bool = False
+
+
+class Rejected(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+def write(setting: Setting, scenario: Scenario) -> Asking[Written]:
+    """If a reply is to blame, it is played once more with the reason. The turns before it come from the journal."""
+    written = yield from Playthrough(setting, scenario).play()
+    if written.fault and written.fault.turn is not None:
+        written = yield from Playthrough(setting, scenario, written.fault).play()
+    return written
+
+
+class Playthrough:
+    """One attempt at a scenario. `mending` is the fault of the attempt before it."""
+
+    def __init__(self, setting: Setting, scenario: Scenario, mending: Fault | None = None) -> None:
+        self._setting = setting
+        self._scenario = scenario
+        self._mending = mending
+        self._user = ScenarioUser(setting, scenario)
+        self._state = ToolState(setting.toolbox)
+        self._turns = [Turn("system", setting.system)] if setting.system else []
+        self._written = Written(scenario, scenario.kind, self._turns, is_repaired=mending is not None)
+        # The calls since the beat began.
+        self._calls: list[Call] = []
+
+    def play(self) -> Asking[Written]:
+        setting, written = self._setting, self._written
+        try:
+            with closing(self._state):
+                for beat in self._scenario.beats:
+                    if written.kind is not Kind.REFUSAL:
+                        yield from self._beat(beat)
+            self._check_wanted()
+            written.fault = yield from judged_fault(setting.tools, self._turns, setting.judged)
+        except Rejected as rejected:
+            written.fault = rejected.fault
+        return written
+
+    def _beat(self, beat: Beat) -> Asking[None]:
+        self._calls = []
+        first_action = len(self._written.actions)
+        message = yield from self._user.say(beat, self._turns)
+        for questions_left in range(MOST_QUESTIONS, -1, -1):
+            self._add_message(message)
+            yield from self._assistant_turn(beat)
+            if not (questions_left and self._may_wait(beat)):
+                break
+            if not (message := (yield from self._user.answer(beat, self._turns))):
+                break
+        if beat.fails and not any(action.failed for action in self._written.actions[first_action:]):
+            raise Rejected(Fault(OFF_SCENARIO, "no call gave an error"))
+        if missing := self._missing(beat):
+            # The teacher is not pressed to make the call, since a rule may forbid it.
+            if not (self._calls and REQUESTS in self._setting.judged):
+                raise Rejected(Fault(OFF_SCENARIO, f"{missing[0]} was not called"))
+            self._written.kind = Kind.REFUSAL
+
+    def _missing(self, beat: Beat) -> list[str]:
+        return list(Counter(beat.calls) - Counter(call.name for call in self._calls))
+
+    def _may_wait(self, beat: Beat) -> bool:
+        """Whether the assistant's words may be a question that the user must answer."""
+        has_acted = any(call.name not in self._setting.toolbox.read_only for call in self._calls)
+        return self._turns[-1].has_words and (bool(self._missing(beat)) or (beat.is_open and not has_acted))
+
+    def _add_message(self, message: str) -> None:
+        self._turns.append(Turn("user", message))
+        if not message:
+            raise Rejected(Fault(NOT_A_MESSAGE, "the teacher wrote no message for the user"))
+        if named := [name for name in self._setting.toolbox.tools if not name.isalpha() and name in message]:
+            raise Rejected(Fault(NOT_A_MESSAGE, f"the user names the tool {named[0]}"))
+        if not self._setting.language.fits(message):
+            raise Rejected(Fault(NOT_A_MESSAGE, "the user writes in another language"))
+
+    def _assistant_turn(self, beat: Beat) -> Asking[None]:
+        setting = self._setting
+        made: list[Call] = []
+        for _ in range(_MOST_STEPS):
+            place = len(self._turns)
+            mending = self._mending
+            note = mending.detail if mending and mending.turn is not None and place >= mending.turn else ""
+            reply = yield from ask_for_step(setting.tools, self._turns, setting.guidance, note)
+            if fault := checks.reply_fault(reply, place):
+                raise Rejected(fault)
+            self._turns.append(step := checks.as_step(reply))
+            if fault := (yield from self._step_fault(step, made)):
+                raise Rejected(fault)
+            if early := [call.name for call in step.calls if call.name in beat.not_yet]:
+                raise Rejected(Fault(OFF_SCENARIO, f"{early[0]} was called, which the scenario does not expect there"))
+            for call in () if setting.seeds.only_calls else step.calls:
+                action = yield from self._result(call, beat)
+                self._turns.append(Turn("tool", action.result, failed=action.failed))
+                made += [] if action.failed else [call]
+            self._calls += step.calls
+            if not step.calls or setting.seeds.only_calls:
+                return
+        raise Rejected(Fault(checks.INVALID_CALL, "it keeps calling tools, and never answers"))
+
+    def _step_fault(self, step: Turn, made: list[Call]) -> Asking[Fault | None]:
+        """`made` are the calls that have succeeded in this user turn."""
+        setting = self._setting
+        history = self._turns[:-1]
+        if setting.seeds.only_calls and not step.calls:
+            return Fault(NOT_A_MESSAGE, "reply with a call, and not with words", len(history))
+        if not setting.language.fits(step.content):
+            return Fault(NOT_A_MESSAGE, "reply in the user's language", len(history))
+        for number, call in enumerate(step.calls):
+            writes = call.name not in setting.toolbox.read_only
+            if call in [*(made if writes else made[-1:]), *step.calls[:number]]:
+                return Fault(checks.INVALID_CALL, f"do not repeat the call of {call.name}", len(history))
+            if setting.rules and writes and (fault := setting.seeds.broken_habit(call, history)):
+                return fault
+        also_given = " ".join(map(str, self._scenario.wanted.values()))
+        # A task passes what the model says from its own knowledge. Here that could only be made up.
+        for mention, why in Given([*history, Turn("system", also_given)], setting.tools, "").problems(step.content):
+            return Fault(checks.UNTRUE_ANSWER, f"it says {mention.text}, {why}", len(history))
+        fault = checks.step_fault(setting.tools, self._turns, setting.seeds.copied, also_given)
+        if fault and fault.reason == UNGROUNDED and REQUESTS in setting.judged:
+            # The value may be given in words, as "fifty" or "next week" is.
+            return fault if (yield from request_fault(setting.tools, self._turns)) else None
+        return fault
+
+    def _result(self, call: Call, beat: Beat) -> Asking[Action]:
+        toolbox, written = self._setting.toolbox, self._written
+        action = None
+        examples = [each for each in self._setting.seeds.actions if each.call.name == call.name]
+        if call.name in toolbox.runnable:
+            action = self._run(call)
+            examples = [action]
+        # After a simulated write, a real result would know nothing of the change, and serves only as the example.
+        if action is None or written.simulated:
+            has_failed = any(each.failed for each in written.actions)
+            fails = (beat.fails and call.name == self._scenario.tool and not has_failed) or any(
+                each.failed for each in examples if each.call == call and action is None
+            )
+            schema = toolbox.output_schemas.get(call.name)
+            tool = toolbox.tools[call.name]
+            action = yield from simulated(tool, call, written.actions, examples, schema, fails, self._scenario.seed)
+            if action is None:
+                raise Rejected(Fault(NO_RESULT, f"the teacher gave no result for {call.name}"))
+            written.simulated.append(len(written.actions))
+        written.actions.append(action)
+        return action
+
+    def _run(self, call: Call) -> Action:
+        try:
+            return self._state.run(call)
+        except ToolsDown:
+            raise
+        except ToolsBroke as broke:
+            raise Rejected(Fault(NO_RESULT, str(broke))) from None
+
+    def _check_wanted(self) -> None:
+        """The user was to say these values in other words, so a call with them shows that the words were understood."""
+        scenario = self._scenario
+        calls = [call for turn in self._turns for call in turn.calls if call.name == scenario.tool]
+        for name, value in scenario.wanted.items() if calls else ():
+            if all(value != each for call in calls for _, each in fields(call.arguments.get(name))):
+                raise Rejected(Fault(OFF_SCENARIO, f"the scenario has {name}={value}, and no call does"))

@@ -1,0 +1,170 @@
+"""Studies the job before any conversation is written: its rules, its users' language, and values that really exist."""
+
+import logging
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+from tooltune.datagen.checks import choices_of
+from tooltune.datagen.judging import tool_lines
+from tooltune.datagen.synthesis.seeds import Action, Seeds
+from tooltune.datagen.synthesis.simulation import line_of
+from tooltune.datagen.synthesis.toolbox import Toolbox, ToolState
+from tooltune.datagen.teacher import Teacher, ask_for_json
+from tooltune.envs.environment import Asking
+from tooltune.envs.questions import TEXT, YES_OR_NO, list_of, object_of
+from tooltune.envs.scorers.judge import rules_of
+from tooltune.errors import RunError
+from tooltune.inference.request import Sampling
+from tooltune.schema import violation
+from tooltune.tools.executor import ToolsBroke, ToolsDown
+from tooltune.tools.results import fields, parsed
+from tooltune.trace import Call, Json, Tool, Turn
+from tooltune.utils.files import dumps
+
+log = logging.getLogger(__name__)
+
+_RULE_TASK = (
+    "You prepare tests of an assistant. Say whether one sentence of its system prompt is a rule: something that it "
+    "must do or must not do with some requests. A sentence that gives its role, a fact or a tone is no rule. For a "
+    "rule, describe in one short sentence a user's request to which it applies, and a similar one to which it does "
+    'not. Reply with JSON: {"is_rule": true or false, "tool": "the tool that it concerns most, or none", '
+    '"applies": "The user ...", "nearly": "The user ..."}.'
+)
+_LANGUAGE_TASK = (
+    "Name the language of a code, and write a sentence in it. "
+    'Reply with JSON: {"name": "its name in English", "sentence": "..."}.'
+)
+_PROBE_TASK = (
+    "You look for values that exist behind a tool. Give eight different sets of arguments that are likely to work. "
+    'Reply with JSON: {"arguments": [{...}, ...]}.'
+)
+_MOST_PROBES = 24
+_MOST_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A sentence of the system prompt, with a request to which it applies and one to which it nearly does."""
+
+    text: str
+    tool: str | None
+    applies: str
+    nearly: str
+
+
+@dataclass(frozen=True)
+class Language:
+    """`name` is empty for the seeds' own. `scripts` are those other than Latin in which it is written."""
+
+    name: str
+    scripts: frozenset[str]
+
+    def fits(self, text: str) -> bool:
+        """A text of only values, such as an id, fits any language."""
+        letters = _scripts(text)
+        return not self.scripts or bool(self.scripts & letters.keys()) or len(text.split()) < 3
+
+
+def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]:
+    names = [tool.name for tool in tools]
+    schema = object_of(is_rule=YES_OR_NO, tool={"type": "string", "enum": [*names, "none"]}, applies=TEXT, nearly=TEXT)
+    sentences = rules_of([Turn("system", system)])
+    setting = f"Tools:\n{tool_lines(tools)}\n\nSystem prompt: {dumps(system)}\n\nThe sentence: "
+    answers = teacher.finish(
+        ask_for_json(_RULE_TASK, setting + dumps(each), schema, Sampling(400)) for each in sentences
+    )
+    rules = []
+    for text, found in zip(sentences, answers, strict=True):
+        if found is None:  # It may be a rule, so it is judged and gets cases.
+            found = {
+                "is_rule": True,
+                "tool": "",
+                "applies": "It applies.",
+                "nearly": "It nearly applies, but not quite.",
+            }
+        if found["is_rule"]:
+            rules.append(
+                Rule(text, found["tool"] if found["tool"] in names else None, found["applies"], found["nearly"])
+            )
+    return rules
+
+
+def language_of(code: str | None, seeds: Seeds, teacher: Teacher) -> Language:
+    if code is None:
+        # Seeds in several languages set no script.
+        by_message = [_foreign_scripts(message) for message in seeds.messages if len(message) > 12]
+        return Language("", frozenset().union(*by_message) if all(by_message) else frozenset())
+    [found] = teacher.finish([ask_for_json(_LANGUAGE_TASK, code, object_of(name=TEXT, sentence=TEXT), Sampling(200))])
+    if found is None:
+        raise RunError(f"The teacher could not name the language {code}. {teacher.advice()}")
+    log.info("The users will write in %s.", found["name"])
+    return Language(found["name"], _foreign_scripts(found["sentence"]))
+
+
+def _scripts(text: str) -> Counter[str]:
+    return Counter(unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha())
+
+
+def _foreign_scripts(text: str) -> frozenset[str]:
+    letters = _scripts(text)
+    return frozenset(name for name, count in letters.items() if name != "LATIN" and 10 * count > letters.total())
+
+
+def real_records(toolbox: Toolbox, seeds: Seeds, teacher: Teacher) -> list[Action]:
+    """Successful calls of the read-only tools: the seeds', the teacher's guesses, and those that results lead to."""
+    tools = [tool for tool in toolbox.tools.values() if tool.name in toolbox.read_only]
+    tried: dict[str, Action | None] = {}
+
+    def records() -> list[Action]:
+        return [action for action in tried.values() if action and not action.failed]
+
+    with closing(ToolState(toolbox)) as state:
+
+        def attempt(tool: Tool, candidates: Sequence[Json]) -> None:
+            calls = {dumps([tool.name, each]): Call(tool.name, each) for each in candidates}
+            new = [key for key in calls if key not in tried and not violation(tool.parameters, calls[key].arguments)]
+            tried.update((key, _run(state, calls[key])) for key in new[:_MOST_PROBES])
+
+        for tool in tools:
+            attempt(tool, [{}, *(call.arguments for call, _ in seeds.calls(tool.name))])
+        wanting = [tool for tool in tools if tool.parameters.get("required")]
+        guesses = teacher.finish(_guesses(tool, records()) for tool in wanting)
+        for tool, guessed in zip(wanting, guesses, strict=True):
+            attempt(tool, guessed)
+        for tool in wanting:
+            first, *others = tool.parameters["required"]
+            values = choices_of(tool.parameters.get("properties", {}).get(first)) or values_by_name(records()).get(
+                first, ()
+            )
+            attempt(tool, [] if others else [{first: value} for value in values])
+    if unsolved := [tool.name for tool in tools if all(each.call.name != tool.name for each in records())]:
+        log.warning("No working call of %s was found. A seed that has one would help.", ", ".join(unsolved))
+    return records()
+
+
+def _run(state: ToolState, call: Call) -> Action | None:
+    try:
+        return state.run(call)
+    except ToolsDown:
+        raise
+    except ToolsBroke:
+        return None
+
+
+def _guesses(tool: Tool, records: Sequence[Action]) -> Asking[list[Json]]:
+    shown = sorted(records, key=lambda each: each.call.name != tool.name)[:_MOST_SHOWN]
+    case = "\n".join([f"The tool: {dumps(tool.as_written())}", *(f"Known: {line_of(each)}" for each in shown)])
+    found = yield from ask_for_json(_PROBE_TASK, case, object_of(arguments=list_of(tool.parameters)), Sampling(768))
+    return found["arguments"] if found else []
+
+
+def values_by_name(actions: Sequence[Action]) -> dict[str, list[object]]:
+    """The distinct texts and numbers in these calls and results, under their keys."""
+    found: dict[str, dict[object, None]] = {}
+    for name, value in fields([[each.call.arguments, parsed(each.result)] for each in actions]):
+        if name and type(value) in (str, int, float):
+            found.setdefault(name, {})[value] = None
+    return {name: list(values) for name, values in found.items()}
