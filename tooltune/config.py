@@ -125,10 +125,12 @@ class KlConfig:
     top_k: int = 16
     data: str = "replay"
     # The weight of the margin loss on replay, which holds the decision to call or not. 0 turns it off.
-    margin_weight: float = 0.05
+    margin_weight: float = 0.01
+    # How many directions of general tool use each LoRA layer is kept blind to. 0 turns it off.
+    null_space: int = 128
 
     def __post_init__(self) -> None:
-        _check(self.margin_weight >= 0, "kl.margin_weight is a weight. Give 0 or more.")
+        _check(min(self.margin_weight, self.null_space) >= 0, "kl.margin_weight and kl.null_space must be 0 or more.")
         _positive(kl__weight=self.weight, kl__top_k=self.top_k)
         _one_of("kl.data", self.data, "all", "replay")
 

@@ -17,6 +17,7 @@ from tooltune.training.args import lora_config, trainer_args
 ROOT = Path(__file__).parents[2]
 COMMANDS = [
     "generate",
+    "relabel",
     "train",
     "eval",
     "toolformer",

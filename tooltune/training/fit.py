@@ -10,6 +10,7 @@ from tooltune.training.data.batching import NO_EXTRAS, Extras
 from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.job import Job
 from tooltune.training.lora import lora_model
+from tooltune.training.null_space import Decisions, NullSpace
 from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer, checkpoints
 
@@ -22,10 +23,12 @@ def fit(
     scorer: RunScorer | None,
     card_facts: Json | None = None,
     extras: Extras = NO_EXTRAS,
+    general: Decisions | None = None,
 ) -> None:
     """Goes on from the run's newest checkpoint, if it has one. Leaves the best epoch in `adapter/`.
 
-    `card_facts` are added to the adapter's tooltune.json.
+    `card_facts` are added to the adapter's tooltune.json. A new adapter is kept in the null space of the `general`
+    conversations.
     """
     setup = job.setup
     folder = job.run.path / "checkpoints"
@@ -34,8 +37,21 @@ def fit(
     model = job.ranks.each(lambda: lora_model(setup, newest))
     setup.args.output_dir = str(folder)
     kl_datums = datums_of(dataset if setup.kl.data == "all" else dataset[len(dataset) - extras.replay :])
+    starts_at_zero = not setup.start.adapter and setup.lora.get("init_lora_weights", True) in (True, "gaussian")
+    null_space = (
+        NullSpace(model, general, setup.kl.null_space) if general and setup.kl.null_space and starts_at_zero else None
+    )
     trainer = TreeTrainer(
-        model, setup.trainer_args, setup.tokenizer, dataset, setup.sharing, job.ranks, kl_datums, setup.kl.top_k, extras
+        model,
+        setup.trainer_args,
+        setup.tokenizer,
+        dataset,
+        setup.sharing,
+        job.ranks,
+        kl_datums,
+        setup.kl.top_k,
+        extras,
+        null_space,
     )
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
     trainer.add_callback(EvalCallback(job, trainer, loaded, scorer, card_facts or {}))

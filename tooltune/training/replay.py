@@ -26,9 +26,10 @@ from tooltune.envs.rollout import Episode, Prompting
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.trace import Trace
-from tooltune.training.data.datum import Datum, Example
+from tooltune.training.data.datum import Datum, Example, datums_of
 from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job
+from tooltune.training.null_space import Decisions
 from tooltune.utils.files import write_jsonl
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "m
 _TRACES_FOR_A_ROUND = 8
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
+_GENERAL_ROUNDS = 4
 
 
 def rounds_per_update(traces_per_update: int) -> int:
@@ -63,13 +65,36 @@ def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding
         thinks = job.setup.target.name == "hybrid"
         kept = [trace if thinks else _without_thought(trace) for trace in made if not trace.id.endswith(left_out)]
         write_jsonl(file, (trace.to_json() for trace in kept))
-    traces = tasks_at(str(file), None)
-    encoded = [
-        (trace, example) for trace, example in zip(traces, encode_traces(traces, encoding), strict=True) if example
-    ]
+    encoded = _encoded(tasks_at(str(file), None), encoding)
     job.run.record.replayed = len(encoded)
     opening = _call_opening(encoded)
     return [_as_round(list(members), opening) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
+
+
+def general_decisions(job: Job, encoding: Encoding) -> Decisions | None:
+    """A few rounds over invented tools alone, each as one conversation, which has many decisions in few tokens."""
+    if job.setup.target.name == "hybrid":  # It decides somewhere in its thought.
+        return None
+    rounds = [
+        list(map(_without_thought, traces))
+        for traces in islice(answered_rounds([], job.setup.args.seed), _GENERAL_ROUNDS)
+    ]
+    joined = [replace(traces[0], turns=tuple(turn for trace in traces for turn in trace.turns)) for traces in rounds]
+    conversations = datums_of(example for _, example in _encoded(joined, encoding))
+    if not (conversations and (opening := _call_opening(_encoded(rounds[0], encoding)))):
+        return None
+    return Decisions([_labelled_at(len(opening) - 1, datum) for datum in conversations], opening[-1])
+
+
+def _labelled_at(place: int, datum: Datum) -> Datum:
+    """With a label only at this place in each reply."""
+    starts = np.flatnonzero(datum.predicts & ~datum.labelled[:-1]) + 1
+    return Datum(datum.ids, np.isin(np.arange(len(datum.ids)), starts + place))
+
+
+def _encoded(traces: Sequence[Trace], encoding: Encoding) -> list[tuple[Trace, Example]]:
+    both = zip(traces, encode_traces(traces, encoding), strict=True)
+    return [(trace, example) for trace, example in both if example]
 
 
 def _without_thought(trace: Trace) -> Trace:

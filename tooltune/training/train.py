@@ -98,7 +98,8 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
         ranks.once(lambda: list(filter(None, encode_traces(joining, encoding, "validation traces")))) if joining else []
     )
     extras = Extras(len(late), length.held_out_until or 0, len(replayed.rounds), per_update)
-    fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras)
+    general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
+    fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras, general=general)
     release_memory()
     if joining:
         keys = data.queries | {key for trace in joining for key in seen.request_keys(trace.turns)}

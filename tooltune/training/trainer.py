@@ -25,6 +25,7 @@ from tooltune.training.data.batching import NO_EXTRAS, Extras, Update, Updates
 from tooltune.training.data.datum import Datum, Example, datums_of, longest
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
 from tooltune.training.losses.reference import Reference
+from tooltune.training.null_space import NullSpace
 from tooltune.training.prefix_tree.plan import checked_forward, make_plan
 from tooltune.utils.files import replace_folder
 
@@ -50,6 +51,7 @@ class TreeTrainer(SFTTrainer):
         kl_datums: Sequence[Datum] = (),
         top_k: int = KlConfig.top_k,
         extras: Extras = NO_EXTRAS,
+        null_space: NullSpace | None = None,
     ) -> None:
         """`kl_datums` are those of the data set for which the KL term needs the starting model's `top_k` tokens."""
         self.ranks = ranks
@@ -58,6 +60,7 @@ class TreeTrainer(SFTTrainer):
         self._loss = args.loss
         self._kl_datums = kl_datums
         self._top_k = top_k
+        self._null_space = null_space
         self._lacks_reference = bool(kl_datums) or any(
             datum.rejected and datum.reference_log_prob is None for datum in datums_of(dataset)
         )
@@ -76,6 +79,8 @@ class TreeTrainer(SFTTrainer):
             weight.data = data.to(weight.device)
         self.remove_callback(PrinterCallback)
         self.remove_callback(ProgressCallback)
+        if null_space:
+            self.add_callback(null_space)
 
         traces = trl.per_device_train_batch_size * ranks.size
         self.updates = Updates(
@@ -104,6 +109,8 @@ class TreeTrainer(SFTTrainer):
         reference = Reference(self.plan.forward, self.updates, self.ranks, folder, not self.state.global_step)
         with self._running():
             self.updates.dataset[:] = reference.attached(self.updates.dataset, self._kl_datums, self._top_k)
+        if self._null_space:
+            self._null_space.start(folder, self.ranks, self.args.device, not self.state.global_step)
         self._lacks_reference = False
         self.spent.update(reference_tokens=reference.tokens)
         self.seconds += time.perf_counter() - started
@@ -134,6 +141,8 @@ class TreeTrainer(SFTTrainer):
                 total += loss.detach()
         if self.ranks.size > 1 and not self.is_fsdp_enabled:
             self._average_gradients()
+        if self._null_space:
+            self._null_space.project_gradients()
         if not all(self.ranks.gather(bool(total.isfinite()))):
             raise RunError(
                 f"The loss is not finite at step {self.state.global_step + 1}, so training stopped. "
