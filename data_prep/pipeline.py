@@ -13,7 +13,6 @@ from tooltune.config import Augment, DataConfig, Filters
 from tooltune.data_prep.audit import notes
 from tooltune.data_prep.augment import augment
 from tooltune.data_prep.filters import Sieve
-from tooltune.data_prep.first_edition import FirstRedactor, FirstSieve
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.redact import Redactor, VaultRedactor
@@ -29,20 +28,31 @@ from tooltune.utils.progress import shown
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class ReadingRules:
+    """What is redacted and filtered. A resumed run keeps the rules that it began with."""
+
+    redactor: type[Redactor]
+    sieve: type[Sieve]
+
+
+TODAYS_RULES = ReadingRules(Redactor, Sieve)
+
+
 def prepare(
     sources: Sequence[Source],
     options: DataConfig,
     ledger: Ledger,
     seed: int = 0,
     avoid: Sequence[str] = (),
-    first_edition: bool = False,
+    rules: ReadingRules = TODAYS_RULES,
 ) -> tuple[Iterable[Draft], list[Draft]]:
     """The training drafts and the validation drafts. It streams unless an option needs all the data.
 
-    `avoid` are the benchmark's queries. `first_edition` is for resuming a run of the first release.
+    `avoid` are the benchmark's queries.
     """
-    redactor = (FirstRedactor if first_edition else Redactor)(ledger, options.redact)
-    sieve = (FirstSieve if first_edition else Sieve)(options.filters, avoid)
+    redactor = rules.redactor(ledger, options.redact)
+    sieve = rules.sieve(options.filters, avoid)
     return _prepare(sources, options, _Cleaner(_reader(options, ledger), redactor, sieve, ledger), seed)
 
 

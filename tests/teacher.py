@@ -62,7 +62,7 @@ VALUES = {
     "express": [True],
     "date": ["2031-05-06", "2031-05-09"],
 }
-_FILLERS = "well so now please hello today kindly again maybe just right then quickly dear friend thanks".split()
+_FILLERS = re.findall(r"\w+", "well so now please hello today kindly again maybe just right then quickly dear friend")
 _JOBS = {
     "You play a user": "user",
     "You play a tool": "result",
@@ -80,7 +80,7 @@ _REQUEST = re.compile(r"<([\w ]+)> (\{.*?\})")
 
 
 class Teacher:
-    """Does as each prompt says. `alter(job, reply, body)` may change a reply: a JSON object, words, or a list of calls."""
+    """Does as each prompt says. `alter(job, reply, body)` may change a reply: an object, words or calls."""
 
     def __init__(self, alter=lambda job, reply, body: reply):
         self.alter = alter

@@ -11,6 +11,7 @@ from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import prepare, read_traces, traces_at
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.tool_lists import executor_for
+from tooltune.legacy.reading import FIRST_RULES
 from tooltune.redaction import VAULT
 from tooltune.tools.executor import Session
 from tooltune.trace import Call, Turn
@@ -101,7 +102,7 @@ def test_an_evaluation_set_has_stand_ins_for_which_a_live_tool_gets_the_key(tmp_
 def test_a_run_of_the_first_release_is_resumed_under_its_own_rules(tmp_path):
     rows = [giving("key", "invoice-2024-03-15.pdf"), trace([], user("Hi"), Turn("assistant", "Hello."))]
     sources = resolve(tiny.write(tmp_path / "in.jsonl", rows))
-    drafts, _ = prepare(sources, DataConfig(), Ledger(), avoid=["hi"], first_edition=True)
+    drafts, _ = prepare(sources, DataConfig(), Ledger(), avoid=["hi"], rules=FIRST_RULES)
     assert [draft.trace for draft in drafts] == [giving("key", "REDACTED_KEY")]
 
 

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from tests import standins, tiny
-from tooltune.data_prep.first_edition import as_begun
 from tooltune.data_prep.pipeline import read_traces, traces_at
 from tooltune.data_prep.sources import resolve
+from tooltune.legacy.reading import as_begun
 
 ROWS = [each.to_json() for each in tiny.LESSONS]
 CARD = """---

@@ -19,9 +19,10 @@ from tooltune.config import ModelConfig, TargetConfig
 from tooltune.exporting import export, gguf, runtimes
 from tooltune.exporting.ollama import modelfile
 from tooltune.exporting.runtime_checks import RUNTIMES, chat_request
-from tooltune.formats.frames import format_for
+from tooltune.formats.frames import frame_for
 from tooltune.inference import adapters
 from tooltune.inference.tokenizers import load_format
+from tooltune.legacy.formats import format_in_edition
 from tooltune.schema import make_tool
 from tooltune.trace import Tool, Turn
 
@@ -235,7 +236,8 @@ def format_on(template, target, edition=2, tool_text="written"):
     # llama.cpp gives a template these two tokens as the GGUF has them.
     tokenizer.bos_token = "<|im_start|>"
     tokenizer.eos_token = "<|im_end|>"
-    return format_for(tokenizer, TargetConfig(target, tool_text=tool_text), edition)
+    config = TargetConfig(target, tool_text=tool_text)
+    return format_in_edition(target, config.trigger, frame_for(tokenizer, config, edition))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from tooltune.formats.frames import format_for
 from tooltune.formats.grammar import MAX_FREE_KEYS, Constraint
 from tooltune.formats.rows import row_writer
 from tooltune.inference.guided import Guide
+from tooltune.legacy.formats import format_in_edition
 from tooltune.schema import normalise_parameters, violation
 from tooltune.trace import Call, Tool, Turn, to_messages
 from tooltune.training.data.datum import join_steps
@@ -270,7 +271,7 @@ def test_tools_can_be_trained_on_as_ollama_gives_them(target):
 def test_a_first_edition_adapter_has_a_portable_template_with_the_same_prompts(source):
     folder = Path(__file__).parents[1] / "fixtures/v1" / source
     card = json.loads((folder / "tooltune.json").read_text())
-    fmt = make_format(card["target"]["name"], card["target"]["trigger"], Frame.from_json(card["frame"]))
+    fmt = format_in_edition(card["target"]["name"], card["target"]["trigger"], Frame.from_json(card["frame"]))
     assert fmt.chat_template == (folder / "chat_template.jinja").read_text()
     hours = {"anyOf": [{"minimum": 1.0, "type": "integer"}, {"type": "null"}], "default": None, "title": "Hours"}
     written = {"properties": {"hours": hours, "tags": {"items": {"description": "A  tag."}, "type": "array"}}}

@@ -13,7 +13,7 @@ from tests.formats.test_families import ARGUMENTS, SHIP, with_types
 from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import TargetConfig
 from tooltune.errors import UsageError
-from tooltune.formats.frames import format_for
+from tooltune.formats.frames import format_for, frame_for
 from tooltune.inference.local import LocalPolicy
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.request import Request, Sampling
@@ -92,7 +92,7 @@ def test_thinking_stays_off_from_training_to_the_export_whatever_a_request_says(
 )
 def test_a_switch_that_cannot_be_held_is_refused(template, target, thinking, message):
     with pytest.raises(UsageError, match=message):
-        format_for(templates.tokenizer(template), TargetConfig(target), thinking=thinking)
+        frame_for(templates.tokenizer(template), TargetConfig(target), thinking=thinking)
 
 
 def test_a_model_that_is_cut_off_in_thought_still_gives_its_answer():

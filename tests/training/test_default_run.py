@@ -113,7 +113,9 @@ def test_replay_needs_no_decoding_and_goes_into_every_update_under_kl(cli, nativ
     assert {"single", "parallel", "no_fit", "off_topic"} <= set(kinds)
     assert tiny.metrics("run")["replayed"] == kinds.total()
     assert len(seen) == 4 and seen[0] == seen[2] != seen[1]
-    assert sum(datum.weights.sum() for datum in seen[0] + seen[1]) == kinds["no_fit"]
+    decisions = Counter(datum.should_call for datum in seen[0] + seen[1])
+    assert decisions[True] == kinds["single"] + kinds["parallel"] and decisions[None] == kinds.total()
+    assert not any(datum.weights.any() for datum in seen[0] + seen[1])
 
 
 def test_replay_leaves_the_users_tools_alone_where_every_reply_is_a_call(cli, native, able):  # noqa: F811

@@ -12,10 +12,10 @@ from tooltune.evaluation.engine import BASE_MODEL, Evaluator, Snapshot
 from tooltune.evaluation.naming import evaluation_name, identify
 from tooltune.evaluation.suite import Suite
 from tooltune.formats.base import EDITION
-from tooltune.former_defaults import with_former_defaults
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec, edition_in
 from tooltune.inference.request import Policy, PolicySource
+from tooltune.legacy.defaults import with_former_defaults
 from tooltune.reporting import html, tables
 from tooltune.reporting.tracker import tracking
 from tooltune.store.records import EvalRecord, RunRecord, ScoredModel

@@ -34,6 +34,11 @@ def save_requests(run: Path, keys: Iterable[str]) -> None:
     write_json(run / FILE, sorted(keys))
 
 
+def add_validation(run: Path) -> None:
+    """For a run whose validation split has joined its training data."""
+    save_requests(run, {*read_json(run / FILE), *_keys(tasks_at(str(run / "validation.jsonl"), None))})
+
+
 def trained_requests(folder: str | Path | None) -> frozenset[str]:
     """The keys of the run in this folder or above this adapter, and of the runs that it goes on from."""
     keys: set[str] = set()

@@ -20,15 +20,25 @@ log = logging.getLogger(__name__)
 _TOKEN_SHAPE = re.compile(r"<\S+>|\[\S+\]")
 
 
-def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION, thinking: bool | None = None) -> Format:
-    """The format for this tokenizer. A trigger written like `<NAME>` is added to it as a token.
+def format_for(tokenizer: Any, target: TargetConfig) -> Format:
+    target = chosen_target(tokenizer, target)
+    return make_format(target.name, target.trigger, frame_for(tokenizer, target))
+
+
+def chosen_target(tokenizer: Any, target: TargetConfig) -> TargetConfig:
+    """With `auto` settled."""
+    if target.name != "auto":
+        return target
+    if obstacle := _obstacle_to_own_form(tokenizer):
+        log.info("target=auto chose json. %s", obstacle)
+    return replace(target, name="json" if obstacle else "native")
+
+
+def frame_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION, thinking: bool | None = None) -> Frame:
+    """What a format needs to know of this tokenizer. A trigger written like `<NAME>` is added to it as a token.
 
     `thinking` holds the template's switch, and None leaves it as the template has it.
     """
-    if target.name == "auto":
-        if obstacle := _obstacle_to_own_form(tokenizer):
-            log.info("target=auto chose json. %s", obstacle)
-        target = replace(target, name="json" if obstacle else "native")
     if thinking and target.name != "native":
         raise UsageError(f"target={target.name} never thinks. Use target=native, or leave model.thinking out.")
     as_token = target.name == "hybrid" and re.fullmatch(r"<\S+>", target.trigger)
@@ -45,7 +55,7 @@ def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION, thi
     end = _end_of_turn(template, tokens, control, edition) if template else None
     if not (end or tokenizer.eos_token):
         raise UsageError("This tokenizer has no end token, so a reply could never stop. Use a causal language model.")
-    frame = Frame(
+    return Frame(
         template=template or PLAIN_TEMPLATE,
         end=end or tokenizer.eos_token,
         control=control,
@@ -55,7 +65,6 @@ def format_for(tokenizer: Any, target: TargetConfig, edition: int = EDITION, thi
         tool_text=target.tool_text,
         edition=edition,
     )
-    return make_format(target.name, target.trigger, frame)
 
 
 def has_own_form(tokenizer: Any) -> bool:

@@ -72,9 +72,8 @@ def render(source: str, **variables: object) -> str:
         raise jinja2.TemplateError(str(error)) from error
 
 
-def jinja_source(*names: str) -> str:
-    """The named files of this package, one after the other."""
-    folder = Path(__file__).parent
+def jinja_source(*names: str, folder: Path = Path(__file__).parent) -> str:
+    """The named files, one after the other."""
     return "".join((folder / f"{name}.jinja").read_text(encoding="utf-8") for name in names)
 
 

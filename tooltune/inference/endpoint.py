@@ -14,11 +14,12 @@ import openai
 
 from tooltune.config import EndpointConfig, TargetConfig
 from tooltune.errors import UsageError, first_line
-from tooltune.formats import ArrayFormat, make_format
+from tooltune.formats import ArrayFormat
 from tooltune.formats.base import DECODER, Frame, to_call
 from tooltune.inference.ollama_context import was_cut
 from tooltune.inference.request import Policy, Request
 from tooltune.inference.shots import with_every_result
+from tooltune.legacy.formats import format_in_edition
 from tooltune.messages import to_api_messages
 from tooltune.trace import Json, Reply
 from tooltune.utils.files import dumps
@@ -195,7 +196,7 @@ def _plain_format(target: TargetConfig, edition: int) -> ArrayFormat | None:
     """The format, if it can write a conversation as plain messages. The others need the model's own template."""
     if target.name not in ("json", "hybrid"):
         return None
-    fmt = make_format(target.name, target.trigger, Frame(edition=edition))
+    fmt = format_in_edition(target.name, target.trigger, Frame(edition=edition))
     assert isinstance(fmt, ArrayFormat)
     return fmt
 

@@ -10,6 +10,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from tooltune.errors import Stopped, first_line, is_disk_full
+from tooltune.evaluation import seen
 from tooltune.inference import adapters
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import pinned
@@ -102,6 +103,8 @@ class EvalCallback(TrainerCallback):
         epoch = math.ceil(update / len(self._trainer.updates))
         if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
+        if epoch - 1 == self._record.held_out_until:
+            self._ranks.once(lambda: seen.add_validation(self._job.run.path))
         score = self._score(epoch, update)
         keeps_last = self._scorer is not None and self._scorer.keeps_last
         if keeps_last and score is None and self._record.best:

@@ -79,6 +79,7 @@ def _forward_tokens(
     if calls_tools and config.data.replay == AUTO:
         per_update = replay.rounds_per_update(updates.traces_per_update)
         phases["replay"] = replay.rounds_wanted(schedule.updates * per_update) * _ROUND_TOKENS
+        phases["replay"] += 2 * replay.GENERAL_ROUNDS * _ROUND_TOKENS * bool(config.kl.null_space)
         phases["updates"] += 2 * schedule.updates * per_update * _ROUND_TOKENS
     elif calls_tools and config.data.replay:
         phases["replay"] = replay.examples_wanted(len(updates.dataset), config.data.replay) * _REPLY_TOKENS

@@ -43,7 +43,7 @@ _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "m
 _TRACES_FOR_A_ROUND = 8
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
-_GENERAL_ROUNDS = 4
+GENERAL_ROUNDS = 4
 
 
 def rounds_per_update(traces_per_update: int) -> int:
@@ -77,7 +77,7 @@ def general_decisions(job: Job, encoding: Encoding) -> Decisions | None:
         return None
     rounds = [
         list(map(_without_thought, traces))
-        for traces in islice(answered_rounds([], job.setup.args.seed), _GENERAL_ROUNDS)
+        for traces in islice(answered_rounds([], job.setup.args.seed), GENERAL_ROUNDS)
     ]
     joined = [replace(traces[0], turns=tuple(turn for trace in traces for turn in trace.turns)) for traces in rounds]
     conversations = datums_of(example for _, example in _encoded(joined, encoding))

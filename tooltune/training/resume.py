@@ -8,10 +8,11 @@ from pathlib import Path
 
 from tooltune.config import C, Config, flatten
 from tooltune.data_prep.audit import EDITION
-from tooltune.data_prep.first_edition import as_begun
+from tooltune.data_prep.pipeline import TODAYS_RULES, ReadingRules
 from tooltune.data_prep.sources import Source
 from tooltune.errors import UsageError
-from tooltune.former_defaults import with_former_defaults
+from tooltune.legacy.defaults import with_former_defaults
+from tooltune.legacy.reading import FIRST_RULES, as_begun
 from tooltune.store.records import RunRecord, Schedule
 from tooltune.store.runs import Claim, Run, is_run, read_settings, refuse_used
 from tooltune.trace import Json
@@ -110,6 +111,10 @@ def check_folder(config: Config, claim: Claim) -> None:
 def stored_schedule(config: Config) -> Schedule | None:
     """A resumed run keeps the length that it was given, however `auto` would choose today."""
     return Run.open(config.resume).record.schedule if config.resume and is_run(config.resume) else None
+
+
+def reading_rules(template_edition: int) -> ReadingRules:
+    return FIRST_RULES if template_edition == 1 else TODAYS_RULES
 
 
 def sources_as_begun(config: Config, sources: list[Source]) -> list[Source]:

@@ -17,10 +17,10 @@ from tooltune.evaluation import seen
 from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.formats.frames import has_own_form
-from tooltune.former_defaults import with_former_defaults
 from tooltune.inference.cuda import shards_weights
 from tooltune.inference.models import context_length
 from tooltune.inference.pretrained import load_config
+from tooltune.legacy.defaults import with_former_defaults
 from tooltune.reporting import data_tables, outcome, retention
 from tooltune.store.records import InputRecord, RunRecord, Schedule
 from tooltune.store.runs import Claim, Run
@@ -101,9 +101,6 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
     fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras, general=general)
     release_memory()
-    if joining:
-        keys = data.queries | {key for trace in joining for key in seen.request_keys(trace.turns)}
-        ranks.once(lambda: seen.save_requests(job.run.path, keys))
 
     if scorer and config.method == "sft":
         scorer.score_fit(data.samples)
@@ -123,7 +120,9 @@ def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:
 def _encoding(setup: Setup) -> Encoding:
     context = context_length(load_config(setup.model))
     max_length = min(setup.args.max_length or context, context)
-    return Encoding(setup.fmt, setup.tokenizer, max_length, setup.method == "dpo", setup.start.edition == 1)
+    return Encoding(
+        setup.fmt, setup.tokenizer, max_length, setup.method == "dpo", resume.reading_rules(setup.start.edition)
+    )
 
 
 def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[str]) -> Prepared:
@@ -189,7 +188,7 @@ def _token_hash(dataset: Sequence[Example]) -> str:
 
 def _write_data_files(run: Run, data: Prepared, rejects: IO[str]) -> None:
     write_json(run.path / "data_report.json", data.report)
-    if not (run.path / seen.FILE).exists():  # A finished run has added its validation split.
+    if not (run.path / seen.FILE).exists():  # A resumed run may have added its validation split.
         seen.save_requests(run.path, data.queries)
     write_jsonl(run.path / "samples.jsonl", (trace.to_json() for trace in data.samples))
     if data.held_out:

@@ -11,7 +11,7 @@ import numpy as np
 from tooltune.config import DataConfig
 from tooltune.data_prep.audit import StepCounts, data_report
 from tooltune.data_prep.ledger import Draft, Ledger
-from tooltune.data_prep.pipeline import prepare
+from tooltune.data_prep.pipeline import TODAYS_RULES, ReadingRules, prepare
 from tooltune.data_prep.sources import Source
 from tooltune.envs import bfcl
 from tooltune.evaluation.seen import request_keys
@@ -40,8 +40,7 @@ class Encoding:
     tokenizer: "PreTrainedTokenizerBase"
     max_length: int
     as_pairs: bool = False
-    # For resuming a run of the first release, which filtered otherwise.
-    first_edition: bool = False
+    rules: ReadingRules = TODAYS_RULES
 
 
 class TooLong:
@@ -102,7 +101,7 @@ def encode_sources(
 ) -> Prepared:
     ledger = Ledger(rejects, options.strict)
     avoid = bfcl.queries(bfcl_dir) if options.decontaminate else []
-    train, held = prepare(sources, options, ledger, seed, avoid, encoding.first_edition)
+    train, held = prepare(sources, options, ledger, seed, avoid, encoding.rules)
     drafts = list(train)
     dataset = []
     kept = []

@@ -10,6 +10,7 @@ from dataclasses import replace
 from tooltune.credentials import Contents
 from tooltune.data_prep.filters import Sieve
 from tooltune.data_prep.ledger import Draft
+from tooltune.data_prep.pipeline import ReadingRules
 from tooltune.data_prep.redact import Redactor
 from tooltune.data_prep.sources import Source
 from tooltune.data_prep.sources.splits import Choice
@@ -46,6 +47,9 @@ class FirstRedactor(Redactor):
 class FirstSieve(Sieve):
     def is_telling(self, turn: Turn, trace: Trace) -> bool:
         return turn.content is trace.query or len(turn.content.split()) > 4
+
+
+FIRST_RULES = ReadingRules(FirstRedactor, FirstSieve)
 
 
 def as_begun(source: Source, recorded: Collection[str]) -> Source:

@@ -7,11 +7,13 @@ llama.cpp cannot run them, so a GGUF gets an equivalent from listing.jinja and n
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 from jinja2.utils import Namespace
 
+from tooltune.formats import make_format
 from tooltune.formats.array import ArrayFormat
 from tooltune.formats.base import Format, Frame
 from tooltune.formats.native import NativeFormat, spoken
@@ -24,6 +26,19 @@ _TO_MESSAGES = (
 )
 
 
+def format_in_edition(name: str, trigger: str, frame: Frame) -> Format:
+    """As `make_format`, for a frame that may be a stored one."""
+    if frame.edition > 1 or name == "hermes":
+        return make_format(name, trigger, frame)
+    return (
+        FirstNativeFormat(frame) if name == "native" else FirstArrayFormat(frame, trigger if name == "hybrid" else "")
+    )
+
+
+def _own_source(*names: str) -> str:
+    return jinja_source(*names, folder=Path(__file__).parent)
+
+
 def _first_macros(fmt: Format, name: str) -> str:
     settings = {
         "trigger": fmt.trigger,
@@ -33,7 +48,7 @@ def _first_macros(fmt: Format, name: str) -> str:
         "codes": {token[0]: f"{ord(token[0]):04x}" for token in fmt.frame.control},
     }
     date = "{%- set date_string = date_string | default('26 Jul 2024') -%}"
-    return settings_source(settings) + jinja_source("v1/escape", f"v1/{name}") + date
+    return settings_source(settings) + _own_source("escape", name) + date
 
 
 def _rendered(fmt: Format, tools: Sequence[Tool], turns: Sequence[Turn], add_generation_prompt: bool) -> str:
@@ -78,10 +93,10 @@ class FirstArrayFormat(ArrayFormat):
         return "", ""
 
     def _macros(self) -> str:
-        return jinja_source("v1/listing", "array")
+        return _own_source("listing") + jinja_source("array")
 
     def _reshaping(self) -> str:
-        return jinja_source("v1/normal_form", "reshape")
+        return _own_source("normal_form") + jinja_source("reshape")
 
 
 class FirstNativeFormat(NativeFormat):
@@ -113,4 +128,4 @@ class FirstNativeFormat(NativeFormat):
         return replace(tool, written=None)
 
     def _reshaping(self) -> str:
-        return jinja_source("v1/normal_form", "reshape")
+        return _own_source("normal_form") + jinja_source("reshape")
