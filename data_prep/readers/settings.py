@@ -59,9 +59,10 @@ def settings_in(*places: Any) -> Json:
     for place in map(_opened, reversed(places)):
         if isinstance(place, dict):
             tools = next(filter(None, (definitions(place.get(key)) for key in _TOOL_KEYS)), [])
+            must_call = "required" if place.get("allow_text_output") is False else None  # Pydantic AI's
             here = {
                 "tools": tools + (definitions(place.get("output_tools")) or []),
-                "tool_choice": first_of(place, *_CHOICE_KEYS),
+                "tool_choice": first_of(place, *_CHOICE_KEYS) or must_call,
                 "instructions": first_of(place, "instructions", "system_instruction"),
             }
             found |= {key: value for key, value in here.items() if value}

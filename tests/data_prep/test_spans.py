@@ -24,6 +24,7 @@ from tests.data_prep.depot import (
     says,
     targets,
 )
+from tooltune.data_prep.readers.settings import settings_in
 from tooltune.trace import Call, Turn
 
 
@@ -388,3 +389,8 @@ def test_a_step_is_not_trained_again_where_a_client_has_trimmed_the_history_befo
     requests = [(said[:1], said[1]), (said[:3], said[3]), ([ASKS, *said[3:5]], said[5])]
     _, report = read(*(span(str(n), gen_ai(*each), start_time=str(n)) for n, each in enumerate(requests)))
     assert (report["traces"], report["steps"]) == (2, 3)
+
+
+def test_pydantic_ais_ban_on_words_is_a_forced_call():
+    assert settings_in({"allow_text_output": False}) == {"tool_choice": "required"}
+    assert settings_in({"allow_text_output": True}) == {}

@@ -1,12 +1,15 @@
-"""Runs the manual's `sh` blocks and its agent example, at a tiny size. `bash` blocks need more than a test has."""
+"""Runs the manual's examples at a tiny size. Of the `bash` blocks, the README's runs and the others are parsed."""
 
 import json
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 from tests import tiny
+from tests.teacher import Teacher
+from tooltune.cli import parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,6 +36,33 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
     (code,) = blocks("docs/python.md", "python")
     exec(code.replace("runs/first", str(tuned)), {})
     assert capsys.readouterr().out.strip()
+
+
+def commands(pages):
+    """The words after `tooltune` in each line of the `bash` blocks."""
+    text = "".join(block for page in pages for block in blocks(page, "bash")).replace("\\\n", " ")
+    lines = [shlex.split(line.partition(" > ")[0], comments=True) for line in text.splitlines()]
+    return [words[1:] for words in lines if words[:1] == ["tooltune"]]
+
+
+def test_the_readmes_way_from_tools_to_a_model_runs(cli, model):
+    shutil.copytree(ROOT / "examples", "examples")
+    generate, train, export = commands(["README.md"])
+    with Teacher().serving() as where:
+        cli(*generate, *where, "-n", "12")
+    cli(*train, f"model.name={model}", "trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4")
+    cli(*export[: export.index("--gguf")], "--tolerance", "1")  # The converter does not take the tiny vocabulary.
+    assert "12 of the traces are synthetic" in Path("bikes-model/README.md").read_text()
+
+
+def test_every_other_documented_command_has_flags_and_settings_that_exist(cli):
+    found = commands(PAGES)
+    for words in found:
+        assert parser.parse(words).handler
+        has_settings = words[0] in ("train", "eval", "study", "toolformer")
+        if has_settings and "-m" not in words and not any(word.endswith(".yaml") for word in words):
+            assert "output_dir" in cli(*words, "--cfg", "job").out
+    assert len(found) > 30
 
 
 def test_the_architecture_page_follows_a_real_trace(cli, tmp_path):

@@ -9,8 +9,10 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests import tiny
+from tests import forked, tiny
 from tests.training.test_default_run import native, plain  # noqa: F401
+from tests.training.test_distributed import assert_same_adapters
+from tests.training.test_resume import INTERRUPTED
 from tests.training.test_retention import able  # noqa: F401
 from tooltune import ranks
 from tooltune.training.data.datum import Datum, TopTokens
@@ -71,3 +73,29 @@ def test_only_a_lost_margin_costs_anything(should_call, before, now, loss):
     datum = Datum(np.array([1, CALL]), np.array([False, True]), should_call=should_call, reference_top=top)
     found = lost_margin(Prediction([datum], log_prob(now), torch.tensor([[CALL]])), [datum])
     assert found.item() == pytest.approx(loss, abs=0.01)
+
+
+CAN_CALL = """
+from tooltune.store.records import Retention
+from tooltune.training import retention
+retention._ability_shown = lambda episodes: Retention(could_call_tools=True)
+"""
+
+
+def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native):  # noqa: F811
+    settings = [*native, "trainer.num_train_epochs=3", "eval=none", "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
+    alone = [*settings, "trainer.per_device_train_batch_size=8"]
+    forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
+    forked.run("training_step", "3", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
+    forked.run("train", "resume=broken")
+    torch.testing.assert_close(tiny.weights("broken"), tiny.weights("one"), rtol=0, atol=0)
+    sharded = (Path(__file__).parents[1] / "fsdp_on_cpus.py").read_text()
+    for name, program in (("ddp", forked.COMMAND_LINE), ("fsdp", sharded)):
+        forked.run(
+            *settings,
+            "trainer.per_device_train_batch_size=4",
+            f"output_dir={name}",
+            ranks=2,
+            program=CAN_CALL + program,
+        )
+        assert_same_adapters("one", name, tolerance=0.02)

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from tooltune.errors import UsageError
 from tooltune.ranks import Ranks
 from tooltune.training.data.datum import Datum
 from tooltune.utils.files import atomic_file
@@ -47,13 +48,14 @@ class NullSpace(TrainerCallback):
         self._directions: dict[str, torch.Tensor] = {}
 
     def start(self, folder: Path, ranks: Ranks, device: torch.device, is_untrained: bool) -> None:
-        """The directions are saved in `folder`. A run that began without them goes on without."""
+        """The directions are found before the first update, and saved in `folder` for a resume."""
         file = folder / FILE
         if is_untrained:
             inputs = self._inputs(device)  # On every rank, since they may hold the model between them.
             ranks.once(lambda: _save(file, {name: self._main_directions(rows) for name, rows in inputs.items()}))
-        if ranks.once(file.exists):
-            self._directions = {name: each.to(device) for name, each in ranks.each(lambda: load_file(file)).items()}
+        if not ranks.once(file.exists):
+            raise UsageError(f"{file} is missing, and the run cannot go on without it. Restore it from a copy.")
+        self._directions = {name: each.to(device) for name, each in ranks.each(lambda: load_file(file)).items()}
         if is_untrained:
             self._project(gradients=False)  # B is still zero, so this changes no output.
 
@@ -72,7 +74,7 @@ class NullSpace(TrainerCallback):
 
     @torch.no_grad()
     def _project(self, gradients: bool) -> None:
-        for name, layer in self._layers().items() if self._directions else ():
+        for name, layer in self._layers().items():
             [a] = layer.lora_A.values()
             values = a.weight.grad if gradients else a.weight
             if name in self._directions and values is not None:
