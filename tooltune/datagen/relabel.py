@@ -115,8 +115,10 @@ def _check(trace: Trace, place: int, judged: Collection[str]) -> Asking[Change |
         if logged_wins == 2 or (logged_wins and not fault):
             return None
         return Change(place, fault or Fault(JUDGED_WRONG, reason), own if own_wins == 2 else None)
+    if fault is None:
+        return None
     # Words in the place of a call, or the reverse, are too large a change to make unjudged.
-    return fault and Change(place, fault, own if own and bool(own.calls) == bool(logged.calls) else None)
+    return Change(place, fault, own if own and bool(own.calls) == bool(logged.calls) else None)
 
 
 def _calls_of(step: Turn) -> Counter[object]:

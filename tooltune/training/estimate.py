@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from functools import cache
 from itertools import islice
 
 import torch
@@ -34,6 +35,7 @@ _ROUND_TOKENS = 900
 _STEPS_IN_A_TASK = 3
 _PROBES = 18
 _UPDATES_SAMPLED = 20
+_TIMED_SECONDS = 0.3
 
 
 def likely_updates(
@@ -111,12 +113,14 @@ def _weights(shape: PreTrainedConfig) -> int:
     return shape.num_hidden_layers * memory.weights_in_a_layer(shape, experts) + shape.vocab_size * shape.hidden_size
 
 
+@cache
 def _operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
+    """The mean over a while, since a shared processor's fastest moment says little of its pace."""
     size = 8192 if device.type == "cuda" else 768
     matrix = torch.ones(size, size, dtype=dtype, device=device)
-    times = []
-    for _ in range(4):
-        started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # Reading a value waits for a GPU.
-        times.append(time.perf_counter() - started)
-    return 2 * size**3 / min(times)
+    (matrix @ matrix)[0, 0].item()  # Reading a value waits for a GPU.
+    started, products = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS:
+        (matrix @ matrix)[0, 0].item()
+        products += 1
+    return 2 * size**3 * products / seconds

@@ -92,7 +92,7 @@ def _labelled_at(place: int, datum: Datum) -> Datum:
     return Datum(datum.ids, np.isin(np.arange(len(datum.ids)), starts + place))
 
 
-def _encoded(traces: Sequence[Trace], encoding: Encoding) -> list[tuple[Trace, Example]]:
+def _encoded(traces: list[Trace], encoding: Encoding) -> list[tuple[Trace, Example]]:
     both = zip(traces, encode_traces(traces, encoding), strict=True)
     return [(trace, example) for trace, example in both if example]
 

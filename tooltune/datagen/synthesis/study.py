@@ -137,7 +137,7 @@ def real_records(toolbox: Toolbox, seeds: Seeds, teacher: Teacher) -> list[Actio
         for tool in wanting:
             first, *others = tool.parameters["required"]
             values = choices_of(tool.parameters.get("properties", {}).get(first)) or values_by_name(records()).get(
-                first, ()
+                first, []
             )
             attempt(tool, [] if others else [{first: value} for value in values])
     if unsolved := [tool.name for tool in tools if all(each.call.name != tool.name for each in records())]:
