@@ -11,7 +11,7 @@ from tooltune.config import Augment
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.trace import Call, Json, Tool, Trace, Turn
 from tooltune.utils.files import dumps
-from tooltune.utils.similarity import words
+from tooltune.utils.similarity import name_words, words
 
 _COMMON = {"get", "find", "fetch", "search", "list", "the", "for", "and", "from", "with", "given", "api", "calculate"}
 _REFUSAL = Turn("assistant", thought="None of the tools does what is asked.")
@@ -66,8 +66,8 @@ def _vary(draft: Draft, distractors: list[Tool], options: Augment, rng: Random) 
 
 
 def _topic(tool: Tool) -> set[str]:
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", tool.name)
-    return {word.rstrip("s") for word in words(f"{name} {tool.description}") if len(word) > 2 and word not in _COMMON}
+    said = name_words(tool.name) + words(tool.description)
+    return {word.rstrip("s") for word in said if len(word) > 2 and word not in _COMMON}
 
 
 def _alike(tool: Tool, other: Tool) -> bool:

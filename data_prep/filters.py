@@ -12,7 +12,7 @@ from tooltune.messages.tools import are_same
 from tooltune.tools.results import is_error
 from tooltune.trace import Call, Tool, Trace, Turn
 from tooltune.utils.files import dumps
-from tooltune.utils.similarity import UNSPACED, OverlapIndex, words
+from tooltune.utils.similarity import NUMBER_WORDS, UNSPACED, OverlapIndex, words
 
 # The share of word pairs in common from which two queries count as the same.
 NEAR_DUPLICATE = 0.6
@@ -21,7 +21,6 @@ MIN_WORDS = 6
 
 _NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][+-]?\d+)?")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}\b)")
-_SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 
 
 def _identity(call: Call) -> str:
@@ -70,7 +69,7 @@ def _numbers_said(text: str) -> set[float]:
     said: set[float] = {float(number) for number in found}
     # A long integer is not equal to its float.
     said |= {int(number) for number in found if number.isdigit() and len(number) < 99}
-    return said | {_SMALL.index(word) for word in set(words(text)) if word in _SMALL}
+    return said | {NUMBER_WORDS.index(word) for word in set(words(text)) if word in NUMBER_WORDS}
 
 
 def _word_count(text: str) -> int:
@@ -78,7 +77,7 @@ def _word_count(text: str) -> int:
     return len(words(UNSPACED.sub(" ", text.replace("'", "").replace("’", "")))) + len(UNSPACED.findall(text)) // 2
 
 
-class Sieve:
+class TraceFilter:
     """Applies the filters that are turned on, and remembers what it has seen, to find duplicates."""
 
     def __init__(self, options: Filters, benchmark_queries: Sequence[str] = ()) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from tooltune.config import Augment, DataConfig, Filters
 from tooltune.data_prep.audit import notes
 from tooltune.data_prep.augment import augment
-from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.filters import TraceFilter
 from tooltune.data_prep.ledger import Draft, Ledger
 from tooltune.data_prep.reading import SourceReader
 from tooltune.data_prep.redact import Redactor, VaultRedactor
@@ -33,10 +33,10 @@ class ReadingRules:
     """What is redacted and filtered. A resumed run keeps the rules that it began with."""
 
     redactor: type[Redactor]
-    sieve: type[Sieve]
+    trace_filter: type[TraceFilter]
 
 
-TODAYS_RULES = ReadingRules(Redactor, Sieve)
+TODAYS_RULES = ReadingRules(Redactor, TraceFilter)
 
 
 def prepare(
@@ -52,8 +52,8 @@ def prepare(
     `avoid` are the benchmark's queries.
     """
     redactor = rules.redactor(ledger, options.redact)
-    sieve = rules.sieve(options.filters, avoid)
-    return _prepare(sources, options, _Cleaner(_reader(options, ledger), redactor, sieve, ledger), seed)
+    trace_filter = rules.trace_filter(options.filters, avoid)
+    return _prepare(sources, options, _Cleaner(_reader(options, ledger), redactor, trace_filter, ledger), seed)
 
 
 def _reader(options: DataConfig, ledger: Ledger) -> SourceReader:
@@ -92,7 +92,7 @@ def _without_file(source: Source, tool_list: Path) -> Source:
 class _Cleaner:
     reader: SourceReader
     redactor: Redactor
-    sieve: Sieve
+    trace_filter: TraceFilter
     ledger: Ledger
 
     def drafts(self, source: Source) -> Iterator[Draft]:
@@ -101,7 +101,7 @@ class _Cleaner:
             self.redactor.apply(draft)
             screen(draft, self.ledger)
             repair(draft, self.ledger)
-            self.sieve.apply(draft, self.ledger)
+            self.trace_filter.apply(draft, self.ledger)
             if draft.trace.targets:
                 for record in draft.records.values():
                     record.raw = None  # Callers may hold every draft, and the trace says the same.
@@ -153,12 +153,12 @@ def read_traces(paths: Any, tools: str | None = None) -> tuple[list[Trace], Json
     return _read_all(resolve(paths), DataConfig(tools=tools), Redactor)
 
 
-def traces_at(paths: Any, tools: str | None = None, redact: bool = True) -> list[Trace]:
+def traces_at(paths: Any, tools: str | None = None) -> list[Trace]:
     """The traces of an evaluation set, of seeds or of few-shot examples. A folder's held-out files are read too.
 
     Their secrets become stand-ins, for which a live tool is given the real value.
     """
-    return _read_and_warn(paths, DataConfig(tools=tools, redact=redact))
+    return _read_and_warn(paths, DataConfig(tools=tools))
 
 
 def tasks_at(paths: Any, tools: str | None) -> list[Trace]:
@@ -179,7 +179,7 @@ def _read_and_warn(paths: Any, options: DataConfig) -> list[Trace]:
 
 def _read_all(sources: Sequence[Source], options: DataConfig, redactor: type[Redactor]) -> tuple[list[Trace], Json]:
     ledger = Ledger()
-    cleaner = _Cleaner(_reader(options, ledger), redactor(ledger, options.redact), Sieve(options.filters), ledger)
+    cleaner = _Cleaner(_reader(options, ledger), redactor(ledger, options.redact), TraceFilter(options.filters), ledger)
     drafts, _ = _prepare(sources, options, cleaner)
     traces = [ledger.keep(draft) for draft in drafts]
     ledger.require_some()

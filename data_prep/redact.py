@@ -68,9 +68,6 @@ class Redactor:
                     draft.trace = redacted
                     draft.note("api_key_redacted")
                 return
-        self.give_up(draft)
-
-    def give_up(self, draft: Draft) -> None:
         self._ledger.refuse_all(draft, Dropped("secret_in_call", "a tool's schema takes no stand-in for a secret"))
 
     def stand_ins(self, trace: Trace, secrets: list[str], style: StandIn) -> dict[str, str]:

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+from tooltune.schema import JSON_TYPES
 from tooltune.trace import Call, Json, Tool
-
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
 
 class _Shape:
@@ -18,7 +17,7 @@ class _Shape:
         self._items: _Shape | None = None
 
     def add(self, value: Any) -> None:
-        self._types[_TYPES.get(type(value), "null")] += 1
+        self._types[JSON_TYPES[type(value)]] += 1
         if isinstance(value, dict):
             for name, item in value.items():
                 self._properties.setdefault(name, _Shape()).add(item)

@@ -30,6 +30,15 @@ def _share_or_auto(key: str, value: object) -> None:
     _check(is_share or value == AUTO, f"{key} is a share. Give auto, or 0 or more and less than 1.")
 
 
+def check_address(url: str | None, url_setting: str, key_variable: str, key_setting: str) -> None:
+    """An endpoint's address is saved and shown, so its key may come only from a variable."""
+    if url is not None:
+        _check(url.startswith(("http://", "https://")), f"{url_setting} must start with http(s)://.")
+        mend = f"Put the key in the variable that {key_setting} names."
+        _check(not set(url) & set("@?"), f"{url_setting} may hold no password or query. {mend}")
+    _check(key_variable.isidentifier(), f"{key_setting} names a variable. It is not the key.")
+
+
 @dataclass
 class ModelConfig:
     name: str = "ibm-granite/granite-4.0-350m"
@@ -151,14 +160,7 @@ class EndpointConfig:
         own = sorted(self.options.keys() & {"model", "messages", "tools", "stream"})
         _check(not own, f"tooltune sets {', '.join(own)} in a request itself. Leave that option out.")
         _positive(eval__endpoint__concurrency=self.concurrency, eval__endpoint__timeout=self.timeout)
-        if self.url is not None:
-            _check(self.url.startswith(("http://", "https://")), "eval.endpoint.url must start with http(s)://.")
-            _check(
-                not set(self.url) & set("@?"),
-                "eval.endpoint.url is saved with the run, so it may hold no password or query. "
-                "Put the key in the variable that eval.endpoint.api_key_env names.",
-            )
-        _check(self.api_key_env.isidentifier(), "eval.endpoint.api_key_env names a variable. It is not the key.")
+        check_address(self.url, "eval.endpoint.url", self.api_key_env, "eval.endpoint.api_key_env")
 
 
 @dataclass
@@ -215,10 +217,7 @@ class EvalConfig:
         _check(bool(self.tools) or not for_tools, "eval.run_tools, isolated and reset need tools. Pass eval.tools.")
         for_judge = self.judge_url or self.user == "simulated"
         _check(bool(self.judge) or not for_judge, "eval.judge_url and eval.user=simulated need eval.judge=MODEL.")
-        url = self.judge_url or "http://"
-        is_plain = url.startswith(("http://", "https://")) and not set(url) & set("@?")
-        _check(is_plain, "eval.judge_url must start with http(s)://, and hold no password or query.")
-        _check(self.judge_key_env.isidentifier(), "eval.judge_key_env names a variable. It is not the key.")
+        check_address(self.judge_url, "eval.judge_url", self.judge_key_env, "eval.judge_key_env")
 
 
 @dataclass

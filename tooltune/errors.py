@@ -3,13 +3,9 @@
 import difflib
 import errno
 import importlib.util
-import re
+import shutil
 from collections.abc import Iterable
-
-# The last two are all that torch.save says of it.
-_NO_ROOM = re.compile(
-    "No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing|inline_container.*unexpected pos"
-)
+from pathlib import Path
 
 
 class UsageError(Exception):
@@ -34,15 +30,10 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def is_disk_full(error: BaseException | None) -> bool:
-    """Whether a write found no room. torch, safetensors and tokenizers say so only in words."""
-    while error is not None:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            return True
-        if _NO_ROOM.search(str(error)):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def is_disk_full(error: BaseException, folder: Path = Path()) -> bool:
+    """Whether a write found no room. torch and safetensors raise errors of their own, so the disk is asked too."""
+    is_told = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return is_told or shutil.disk_usage(folder).free < 2**20
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -1,5 +1,6 @@
 """The processes of one launch. Every method is collective, and trivial when there is one process."""
 
+import logging
 import os
 import signal
 import threading
@@ -14,6 +15,7 @@ from tooltune.errors import RunError, Stopped, UsageError, first_line
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 # Rank 0 may prepare data for a long time while the others wait.
@@ -101,26 +103,14 @@ class Ranks:
                 signal.signal(number, handler)
 
 
-def _processes_asked() -> int:
-    """What `accelerate launch` was told. It passes this on only when it really starts that many."""
-    import psutil
-
-    try:
-        command = " ".join(psutil.Process(os.getppid()).cmdline())
-        words = command.replace("=", " ").replace("num-processes", "num_processes").split()
-        return int(words[words.index("--num_processes") + 1]) if "launch" in words[:4] else 1
-    except (psutil.Error, ValueError, IndexError):
-        return 1
-
-
 @cache
 def current() -> Ranks:
     """This process's place in the launch. A launch whose processes would run apart is refused."""
     size = int(os.environ.get("WORLD_SIZE", "1"))
-    mend = "Launch with: accelerate launch --multi_gpu --num_processes N -m tooltune train … (also on a CPU)."
+    mend = "For several, run: accelerate launch --multi_gpu --num_processes N -m tooltune train … (also on a CPU)."
     if size == 1:
-        if "ACCELERATE_MIXED_PRECISION" in os.environ and (asked := _processes_asked()) > 1:
-            raise UsageError(f"accelerate was asked for {asked} processes, but started one. {mend}")
+        if "ACCELERATE_MIXED_PRECISION" in os.environ:  # With --cpu it starts one, whatever it was asked.
+            log.warning("accelerate started one process. %s", mend)
         return Ranks()
     if not {"RANK", "LOCAL_RANK", "MASTER_ADDR"} <= os.environ.keys():
         raise UsageError(f"WORLD_SIZE is {size}, but the processes cannot find each other and would run apart. {mend}")

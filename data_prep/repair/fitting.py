@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from tooltune.schema import JSON_TYPES
 from tooltune.schema.dialects import mend_enum, types_of
 from tooltune.schema.references import References
 from tooltune.trace import Json
@@ -15,7 +16,6 @@ from tooltune.utils.files import dumps
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
 _MAX_CHOICES = 64
 _NEITHER_TEXT_NOR_NULL = ("integer", "boolean", "array", "object")
-_TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
 # One way through a schema's unions: the schemas that then all apply to the value.
 Choice = list[Json]
@@ -75,7 +75,7 @@ class _Fitter:
         def taken(kind: str) -> bool:
             return any(_takes(choice, kind) for choice in choices)
 
-        if value is None or taken(_TYPE_OF[type(value)]):
+        if value is None or taken(JSON_TYPES[type(value)]):
             return value
         if isinstance(value, str):
             value = self._from_string(value, taken("integer"), taken("boolean"))
@@ -110,7 +110,8 @@ class _Fitter:
 
 def _has_plain_type(value: Any, schema: Any) -> bool:
     """By far the commonest case: a string, number or boolean, under a schema of just that type."""
-    return isinstance(schema, dict) and type(value) in _TYPE_OF and schema.get("type") == _TYPE_OF[type(value)]
+    is_scalar = isinstance(value, str | int | float)
+    return is_scalar and isinstance(schema, dict) and schema.get("type") == JSON_TYPES[type(value)]
 
 
 def _takes(choice: Choice, kind: str) -> bool:

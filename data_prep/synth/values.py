@@ -7,6 +7,7 @@ from random import Random
 from typing import Any
 
 from tooltune.trace import Json
+from tooltune.utils.similarity import NUMBER_WORDS
 
 # The value in the call, and its wording in the query.
 Drawn = tuple[Any, Any]
@@ -36,7 +37,6 @@ _LISTS = {
     "noun": "Harbor,Orchard,Lantern,Summit,Meadow,Compass,River,Falcon,Garden,Winter,Anchor,Mirror",
 }
 _WORDS = {name: text.split("/" if "/" in text else ",") for name, text in _LISTS.items()}
-_SMALL = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 
 
 def _pick(rng: Random, *names: str) -> str:
@@ -70,7 +70,7 @@ def _integer(rng: Random, low: int, high: int) -> Drawn:
     rounded = round(value, 1 - len(str(abs(value))))
     value = rounded if rng.random() < 0.4 and low <= rounded <= high else value
     if 2 <= value <= 10 and rng.random() < 0.2:
-        return value, _SMALL[value]
+        return value, NUMBER_WORDS[value]
     return value, f"{value:,}" if value > 9999 and rng.random() < 0.5 else str(value)
 
 

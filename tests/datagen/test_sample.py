@@ -8,7 +8,7 @@ import pytest
 from tests import shop, tiny
 from tests.shop import BUY, Scripted, call, say
 from tooltune.data_prep.tool_lists import executor_for
-from tooltune.datagen.lessons import Lessons
+from tooltune.datagen.rejection_sampling import SampledData
 from tooltune.envs import bfcl
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
@@ -25,8 +25,8 @@ RIGHT = [ORDER, PAY, say("Mine."), STOCK, say("Three.")]
 def lessons_of(*scripts, task=BUY, executor=None):
     tasks = own_tasks([task], executor and ToolAccess(executor, run_all=True))
     episodes = [next(rollout(Scripted(*script), tasks.tasks, 1, tasks.max_steps)) for script in scripts]
-    lessons = Lessons()
-    lessons.learn_from(task, [replace(episode, attempt=number) for number, episode in enumerate(episodes)])
+    lessons = SampledData()
+    lessons.add(task, [replace(episode, attempt=number) for number, episode in enumerate(episodes)])
     return lessons
 
 

@@ -27,7 +27,7 @@ def test_the_documented_commands_run(cli, model, tuned, capsys):
         "export": ["--tolerance", "1"],
         "eval": ["eval.limit=1", "eval.max_new_tokens=4"],
     }
-    pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/tasks.md", "docs/mistakes.md"]
+    pages = ["docs/data.md", "docs/training.md", "docs/scoring.md", "docs/tasks.md", "docs/continued-training.md"]
     pages += ["docs/shipping.md", "README.md", "docs/tutorial.md"]
     lines = [line for page in pages for block in blocks(page, "sh") for line in block.splitlines()]
     for _, command, *words in (shlex.split(line, comments=True) for line in lines):

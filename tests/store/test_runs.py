@@ -125,22 +125,15 @@ def test_a_users_own_config_file_is_never_overwritten(cli, short):
         assert Path("mine/config.yaml").read_text() == text
 
 
-@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
-def test_the_libraries_errors_on_a_full_disk_are_known(tmp_path):
-    (full := tmp_path / "full").symlink_to("/dev/full")
-    writers = [
-        lambda: files.write_text(full, "text"),
-        lambda: torch.save(torch.zeros(10**6), full),
-        lambda: tiny.tokenizer().backend_tokenizer.save(str(full)),
-    ]
-    for write in writers:
-        with pytest.raises(Exception) as caught:  # noqa: B017 (Each library has a type of its own.)
-            write()
-        assert is_disk_full(caught.value)
-    assert not is_disk_full(PermissionError(errno.EACCES, "Permission denied"))
+def test_a_librarys_own_error_is_put_down_to_the_disk_only_if_that_is_full(tmp_path, monkeypatch):
+    error = RuntimeError("unexpected pos 704 vs 598")
+    assert not is_disk_full(error, tmp_path)
+    usage = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert is_disk_full(error, tmp_path)
 
 
-def test_a_full_disk_gives_one_message_and_a_failed_run_that_resumes(cli, short, monkeypatch):
+def test_a_full_disk_gives_one_message_and_a_run_that_resumes(cli, short, monkeypatch):
     def no_room(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -156,7 +149,6 @@ def test_a_full_disk_gives_one_message_and_a_failed_run_that_resumes(cli, short,
         patch.setattr(TreeTrainer, "training_step", step_and_fill_the_disk)
         err = cli("train", *short, "output_dir=run", code=1).err
         assert err.endswith("error: The disk is full. Free some space, then go on with: tooltune train resume=run\n")
-        assert tiny.metrics("run")["status"] == "failed"
         assert "The disk is full" in cli("report", "run", code=1).err
     cli("train", "resume=run")
     assert (tiny.metrics("run")["status"], tiny.metrics("run")["best"]["step"]) == ("finished", 2)

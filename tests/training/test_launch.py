@@ -84,11 +84,8 @@ def test_a_failed_job_does_not_end_a_sweep_on_two_ranks(quick, lessons, tmp_path
 
 def test_a_launch_of_unrelated_jobs_is_refused(quick, tmp_path):
     assert "run apart" in forked.run("train", *quick, cwd=tmp_path, code=2, WORLD_SIZE="2").stderr
-    launch = [tiny.command(ranks=2)[0], "launch", "--cpu", "--num_processes", "2", "-m", "tooltune", "train", *quick]
-    done = subprocess.run(launch, cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert (
-        done.returncode and "asked for 2 processes, but started one" in done.stderr and not (tmp_path / "runs").exists()
-    )
+    alone = forked.run("train", *quick, "dry_run=true", cwd=tmp_path, ACCELERATE_MIXED_PRECISION="no")
+    assert "accelerate started one process" in alone.stderr
 
 
 def test_jobs_of_a_sweep_leave_nothing_behind(cli, quick):

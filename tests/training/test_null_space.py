@@ -86,7 +86,7 @@ def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native):  # noqa: F8
     settings = [*native, "trainer.num_train_epochs=3", "eval=none", "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
     alone = [*settings, "trainer.per_device_train_batch_size=8"]
     forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
-    forked.run("training_step", "3", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
+    forked.run("training_step", "2", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
     forked.run("train", "resume=broken")
     torch.testing.assert_close(tiny.weights("broken"), tiny.weights("one"), rtol=0, atol=0)
     sharded = (Path(__file__).parents[1] / "fsdp_on_cpus.py").read_text()

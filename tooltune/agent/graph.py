@@ -53,7 +53,7 @@ def create_agent(
     by_name = {tool.name: tool for tool in found}
     if len(by_name) < len(found):
         raise UsageError("Two tools have the same name. Rename one.")
-    chooser = Shots(traces_at(examples, redact=True), shots, similar) if examples else None
+    chooser = Shots(traces_at(examples), shots, similar) if examples else None
     if isinstance(model, str | Path):
         from tooltune.agent.chat_model import ChatTooltune
 

@@ -4,11 +4,13 @@ import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tooltune.config import EndpointConfig, ModelConfig, check_address
 from tooltune.datagen import relabel as relabelling
-from tooltune.datagen import teacher_sources
 from tooltune.datagen.synthesis import generate as synthesis
 from tooltune.datagen.teacher import TeacherOptions
 from tooltune.errors import Stopped, UsageError
+from tooltune.inference import named_models
+from tooltune.inference.request import PolicySource
 
 
 def generate(arguments: argparse.Namespace) -> None:
@@ -40,24 +42,20 @@ def relabel(arguments: argparse.Namespace) -> None:
 
 def _teacher(arguments: argparse.Namespace) -> TeacherOptions:
     if arguments.endpoint:
-        source = teacher_sources.at_endpoint(
-            arguments.teacher,
+        check_address(arguments.endpoint, "--endpoint", arguments.api_key_env, "--api-key-env")
+        config = EndpointConfig(
             arguments.endpoint,
+            arguments.teacher,
             arguments.api_key_env,
-            arguments.concurrency,
-            arguments.requests_per_minute,
-            dict(arguments.teacher_option),
+            concurrency=arguments.concurrency,
+            options=dict(arguments.teacher_option),
         )
+        source: PolicySource = named_models.Hosted(config, ("--endpoint", "--teacher"), arguments.requests_per_minute)
     elif arguments.teacher_option:
         raise UsageError("--teacher-option is for a teacher at an --endpoint.")
     else:
-        source = teacher_sources.local(
-            arguments.teacher,
-            arguments.dtype,
-            arguments.trust_remote_code,
-            arguments.batch_size,
-            may_think=bool(arguments.thinking_tokens),
-        )
+        model = ModelConfig(arguments.teacher, dtype=arguments.dtype, trust_remote_code=arguments.trust_remote_code)
+        source = named_models.local(model, arguments.batch_size, may_think=bool(arguments.thinking_tokens))
     return TeacherOptions(arguments.teacher, source, arguments.judge, arguments.max_tokens, arguments.thinking_tokens)
 
 

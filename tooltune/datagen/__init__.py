@@ -1,1 +1,1 @@
-"""Makes training data from a model's own attempts."""
+"""Makes training data: from a teacher, from checked logs, and from a model's own attempts."""

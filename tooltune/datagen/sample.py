@@ -10,8 +10,8 @@ from tooltune import ranks as launch
 from tooltune.config import EndpointConfig, ModelConfig, TargetConfig
 from tooltune.data_prep.sources import resolve
 from tooltune.data_prep.tool_lists import executor_for
-from tooltune.datagen.lessons import Lessons
 from tooltune.datagen.outputs import Outputs, beside
+from tooltune.datagen.rejection_sampling import SampledData
 from tooltune.datagen.task_file import input_files, read_tasks, warn_if_scored
 from tooltune.envs.resumable import ResumableRollout
 from tooltune.envs.rollout import Episode, Prompting
@@ -106,17 +106,17 @@ def _check_outputs(job: SampleJob) -> None:
 
 
 def _write(job: SampleJob, tasks: Sequence[Trace], by_task: Sequence[Sequence[Episode]]) -> None:
-    lessons = Lessons()
+    data = SampledData()
     for task, attempts in zip(tasks, by_task, strict=True):
-        lessons.learn_from(task, attempts)
-    files = {job.output: lessons.successes, job.pairs: lessons.pairs}
+        data.add(task, attempts)
+    files = {job.output: data.successes, job.pairs: data.pairs}
     job.outputs.write({path: map(Trace.to_json, traces) for path, traces in files.items() if path})
     _show_rates(tasks, by_task)
-    print(f"Wrote {len(lessons.successes)} distinct successes to {job.output}.")
+    print(f"Wrote {len(data.successes)} distinct successes to {job.output}.")
     if job.pairs:
-        print(f"Wrote {len(lessons.pairs)} pairs to {job.pairs}. Their chosen side is: {_listed(lessons.chosen_from)}.")
-    if lessons.left_out:
-        print(f"Attempts that gave nothing: {_listed(lessons.left_out)}.")
+        print(f"Wrote {len(data.pairs)} pairs to {job.pairs}. Their chosen side is: {_listed(data.chosen_from)}.")
+    if data.left_out:
+        print(f"Attempts that gave nothing: {_listed(data.left_out)}.")
 
 
 def _show_rates(tasks: Sequence[Trace], by_task: Sequence[Sequence[Episode]]) -> None:

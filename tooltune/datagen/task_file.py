@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tooltune.config import Filters
-from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.filters import TraceFilter
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs import bfcl
 from tooltune.errors import UsageError
@@ -25,8 +25,8 @@ def read_tasks(path: str, tools: str | None, bfcl_dir: str | None) -> list[Trace
     if _BFCL_NAME.search(path) or (path.lower() in ("bfcl", *bfcl.NAMES) and not Path(path).exists()):
         raise UsageError(f"{path} is BFCL. {_NEVER_BFCL}")
     tasks = tasks_at(path, tools)
-    sieve = Sieve(Filters(), bfcl.queries(bfcl_dir))
-    own = [task for task in tasks if sieve.overlap(task) is None]
+    trace_filter = TraceFilter(Filters(), bfcl.queries(bfcl_dir))
+    own = [task for task in tasks if trace_filter.overlap(task) is None]
     if 2 * len(own) < len(tasks):
         raise UsageError(f"Most tasks of {path} are BFCL's. {_NEVER_BFCL}")
     if len(own) < len(tasks):
@@ -52,16 +52,15 @@ def input_files(source: str) -> set[Path]:
     """The files that a run read, and would need to resume. A model that is no run has none."""
     if not is_run(source):
         return set()
-    record = Run.open(source).record
-    files = (Path(record.started_in or ".", file) for each in record.inputs for file in each.sha256)
+    run = Run.open(source)
+    files = (run.began_in / file for each in run.record.inputs for file in each.sha256)
     return {file.resolve() for file in files if file.exists()}
 
 
 def _scored_queries(run: Run) -> list[str]:
     rows = [row for file in run.path.glob("eval/*tasks-*/episodes.jsonl") for row in read_journal(file)]
     queries = [next(each["content"] for each in row["messages"] if each["role"] == "user") for row in rows]
-    began_in = Path(run.record.started_in or ".")
-    files = [began_in / file for each in run.record.inputs if not each.trained_on for file in each.sha256]
+    files = [run.began_in / file for each in run.record.inputs if not each.trained_on for file in each.sha256]
     for file in filter(Path.is_file, [*files, run.path / "validation.jsonl"]):
         try:
             queries += [trace.query for trace in tasks_at(str(file), None)]

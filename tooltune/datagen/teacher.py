@@ -5,7 +5,6 @@ Code that needs it is a generator, `reply = yield Ask(...)`, so that the request
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TypeVar
 
 from tooltune.envs.environment import MODEL, Ask, Asking
@@ -13,6 +12,7 @@ from tooltune.envs.questions import json_in, json_request
 from tooltune.envs.rollout import in_batches
 from tooltune.envs.saved_replies import SavedReplies, is_usable
 from tooltune.errors import RunError
+from tooltune.inference import adapters
 from tooltune.inference.request import PolicySource, Request, Sampling
 from tooltune.store.journal import KeyedJournal
 from tooltune.trace import Json, Reply, Tool, Turn, to_messages
@@ -43,8 +43,7 @@ class TeacherOptions:
 
     @property
     def public_name(self) -> str:
-        """It goes as far as the model card, where a path of this machine does not belong."""
-        return Path(self.name).resolve().name if Path(self.name).exists() else self.name
+        return adapters.public_name(self.name)
 
 
 class Teacher(SavedReplies):

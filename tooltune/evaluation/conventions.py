@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from tooltune.trace import Call, Trace
-from tooltune.utils.similarity import words
+from tooltune.utils.similarity import name_words, words
 
 THANKS = "thanks"
 SMALL_TALK = "small talk"
@@ -40,7 +40,7 @@ def answered_by_a_call(traces: Sequence[Trace]) -> set[str]:
 
 
 def _plain(text: str) -> str:
-    return " ".join(words(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", text)))
+    return " ".join(name_words(text))
 
 
 def _calls(traces: Sequence[Trace]) -> Iterator[tuple[str, Call]]:

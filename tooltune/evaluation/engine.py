@@ -59,7 +59,7 @@ class Evaluator:
         self._trained_in = trained_in
         self._trained: frozenset[str] | None = None
         self._judge = Judge(config) if config.judge else None
-        self.examples = traces_at(config.shots_path, redact=True) if config.shots else []
+        self.examples = traces_at(config.shots_path) if config.shots else []
         self._prompting = Prompting(
             Sampling(config.max_new_tokens, closes_thought=True),
             None if config.guided == "off" else Constraint(schema=config.guided == "schema"),

@@ -6,13 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from tooltune.config import EndpointConfig, EvalConfig, ModelConfig, TargetConfig
+from tooltune.config import EndpointConfig, EvalConfig, ModelConfig
 from tooltune.envs.rollout import Episode
 from tooltune.envs.saved_replies import SavedReplies
 from tooltune.envs.scorers.judge import ANSWERS, RULES, Question, questions_on
 from tooltune.envs.scorers.known_cases import KNOWN_CASES, misjudged_subjects
 from tooltune.errors import RunError, UsageError
-from tooltune.formats.base import EDITION
 from tooltune.inference import adapters
 from tooltune.inference.request import PolicySource
 from tooltune.store.journal import KeyedJournal
@@ -20,9 +19,6 @@ from tooltune.trace import Reply
 from tooltune.utils import progress
 
 log = logging.getLogger(__name__)
-
-# A server on a CPU may keep a request waiting behind the others.
-_TIMEOUT = 600.0
 
 
 class Judge:
@@ -32,8 +28,7 @@ class Judge:
         assert config.judge
         self._config = config
         self._model = config.judge
-        # The name goes as far as the model card, where a path of this machine does not belong.
-        self.name = Path(self._model).resolve().name if Path(self._model).is_dir() else self._model
+        self.name = adapters.public_name(self._model)
 
     def replies(self, folder: Path, role: str) -> SavedReplies:
         journal = KeyedJournal(folder / f"{role}.jsonl")
@@ -85,19 +80,10 @@ class Judge:
 
     @cached_property
     def _source(self) -> PolicySource:
-        """Each kind imports only the library that it needs."""
+        from tooltune.inference import named_models  # Its client is slow to import, and most runs have no judge.
+
         config = self._config
-        if config.judge_url:
-            from tooltune.inference.endpoint import EndpointPolicy
-
-            address = EndpointConfig(config.judge_url, self._model, config.judge_key_env, True, timeout=_TIMEOUT)
-            policy = EndpointPolicy(address, TargetConfig("native"), self._model, EDITION)
-            policy.url_setting, policy.model_setting = "eval.judge_url", "eval.judge"
-            return policy
-
-        from tooltune.inference.local import LocalSource
-
-        model, target = ModelConfig(self._model), TargetConfig("auto")
-        is_folder = Path(self._model).is_dir()
-        spec = adapters.find(self._model, model, target) if is_folder else adapters.ModelSpec(model, target)
-        return LocalSource(spec, config.batch_size)
+        if not config.judge_url:
+            return named_models.local(ModelConfig(self._model), config.batch_size, may_think=True)
+        address = EndpointConfig(config.judge_url, self._model, config.judge_key_env)
+        return named_models.Hosted(address, ("eval.judge_url", "eval.judge"))

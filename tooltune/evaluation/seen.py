@@ -10,7 +10,7 @@ from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs.items import Benchmark
 from tooltune.envs.task_sets import TaskSet
 from tooltune.errors import UsageError, first_line
-from tooltune.store.runs import Run, is_run, read_settings
+from tooltune.store.runs import Run, read_settings, run_of
 from tooltune.trace import Trace, Turn
 from tooltune.utils.files import digest, file_digest, read_json, write_json
 from tooltune.utils.similarity import words
@@ -59,22 +59,17 @@ def seen_ids(benchmark: Benchmark | TaskSet, trained: frozenset[str]) -> set[str
 
 def _lineage(folder: str | Path | None) -> Iterator[Run]:
     visited = set()
-    while folder:
-        path = Path(folder).expanduser().resolve()
-        path = path.parent if path.name == "adapter" and not is_run(path) else path
-        if path in visited or not is_run(path):
-            return
-        visited.add(path)
-        run = Run.open(path)
+    while folder and (run := run_of(folder)) and run.path not in visited:
+        visited.add(run.path)
         if run.record.subject is None:
             yield run
-        earlier = read_settings(path).get("model", {}).get("adapter") if run.record.model else None
-        folder = earlier and Path(run.record.started_in or ".") / Path(earlier).expanduser()
+        earlier = read_settings(run.path).get("model", {}).get("adapter") if run.record.model else None
+        folder = earlier and run.began_in / Path(earlier).expanduser()
 
 
 def _from_inputs(run: Run) -> set[str]:
     """The first releases kept no keys, so the training files are read again, less what the run held out."""
-    began_in = Path(run.record.started_in or ".")
+    began_in = run.began_in
     tools = read_settings(run.path).get("data", {}).get("tools")
     tools = str(began_in / tools) if tools and (began_in / tools).exists() else tools
     files = {

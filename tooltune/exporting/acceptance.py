@@ -32,10 +32,10 @@ log = logging.getLogger(__name__)
 class Acceptance:
     """With no tasks it plays nothing, and has no report."""
 
-    def __init__(self, run: Path | None, samples: Samples, options: Options) -> None:
+    def __init__(self, run: Run | None, samples: Samples, options: Options) -> None:
         self._run = run
         self._tolerance = options.tolerance
-        self._settings = read_settings(run) if run else {}
+        self._settings = read_settings(run.path) if run else {}
         self._verdicts: dict[str, list[Verdict]] = {}
         if not options.max_tasks:
             self.traces = []
@@ -44,14 +44,14 @@ class Acceptance:
         else:
             self.traces = self._held_out(run, samples) if run else []
         self._kind = "tasks that were given" if options.traces else "held-out tasks"
-        if run and not options.traces and Run.open(run).record.held_out_until is not None:
+        if run and not options.traces and run.record.held_out_until is not None:
             self._kind = "validation tasks, which the last epochs were trained on"
         self._tasks = own_tasks(self.traces, None, options.max_tasks) if self.traces else None
 
-    def _held_out(self, run: Path, samples: Samples) -> list[Trace]:
+    def _held_out(self, run: Run, samples: Samples) -> list[Trace]:
         """The first that the run has of its `eval.tasks`, its validation split and its `eval.path`."""
         asked = self._settings.get("eval") or {}
-        validation = (run / "validation.jsonl").absolute()
+        validation = (run.path / "validation.jsonl").absolute()
         with tempfile.TemporaryDirectory() as scratch:
             # For records that list no tools. The run's own source of them may be a server, which is not started here.
             tools = Path(scratch, "tools.json")
@@ -60,7 +60,7 @@ class Acceptance:
                 if not paths or paths == VALIDATION:
                     continue
                 try:
-                    with chdir(_began_in(run)):
+                    with chdir(run.began_in):
                         return tasks_at(paths, str(tools))
                 except UsageError as error:
                     log.warning("The run's tasks in %s cannot be played: %s", paths, first_line(error))
@@ -74,7 +74,7 @@ class Acceptance:
         if not spec.card.get("lineage"):
             return ModelSpec(spec.model, spec.target, edition=spec.prompt_edition)
         if self._run and earlier:
-            folder = _began_in(self._run) / Path(earlier).expanduser()
+            folder = self._run.began_in / Path(earlier).expanduser()
             try:
                 return adapters.find(str(folder) if folder.exists() else earlier, spec.model, spec.target)
             except UsageError as error:
@@ -120,13 +120,7 @@ class Acceptance:
         if not self._run:
             return
         try:
-            replace(report, refusal=refusal).save(self._run)
-            html.write([Run.open(self._run)], self._run / "report.html")
+            replace(report, refusal=refusal).save(self._run.path)
+            html.write([Run.open(self._run.path)], self._run.path / "report.html")
         except OSError as error:  # A run may be exported from a disk that is only read.
-            log.warning("The acceptance report could not be added to %s: %s", self._run, error.strerror)
-
-
-def _began_in(run: Path) -> Path:
-    """The directory against which the run's relative paths are read."""
-    folder = Run.open(run).record.started_in
-    return Path(folder) if folder and Path(folder).is_dir() else Path.cwd()
+            log.warning("The acceptance report could not be added to %s: %s", self._run.path, error.strerror)

@@ -26,7 +26,7 @@ from tooltune.inference.local import LocalSource
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import model_class
 from tooltune.reporting.acceptance import ADAPTER, STARTING_MODEL
-from tooltune.store.runs import is_run, refuse_used
+from tooltune.store.runs import refuse_used, run_of
 from tooltune.trace import Json
 from tooltune.utils.files import atomic_folder, read_json, write_json, write_text
 
@@ -44,8 +44,8 @@ def export(source: str, output: Path, options: Options) -> ExportChecks:
     if spec.adapter and not spec.card:
         raise UsageError(f"{source} is not an adapter that tooltune trained. Name a run folder, or a base model.")
     options = options if spec.adapter else replace(options, merge=True)
-    run = _run_of(spec.adapter) if spec.adapter else None
-    samples = Samples.find(run, options.traces)
+    run = run_of(spec.adapter) if spec.adapter else None
+    samples = Samples.find(run.path if run else None, options.traces)
     acceptance = Acceptance(run, samples, options)
     if not samples.own and acceptance.traces:  # A run of the first release kept no samples.
         samples = Samples(acceptance.traces, own=True)
@@ -166,9 +166,3 @@ def _public_base(base: Json, options: Options) -> Json:
             "The base model is a local folder, whose path is left out. Name it with --base-model, or use --merge."
         )
     return base | {"name": Path(base["name"]).name}
-
-
-def _run_of(adapter: Path) -> Path | None:
-    """The run folder whose adapter this is."""
-    folder = adapter.resolve()
-    return folder.parent if folder.name == "adapter" and is_run(folder.parent) else None

@@ -11,7 +11,6 @@ from tooltune.reporting import retention, tables
 from tooltune.store.records import InputRecord, RunRecord
 from tooltune.store.runs import Run
 from tooltune.trace import Json
-from tooltune.utils.files import read_json
 
 
 @dataclass(frozen=True)
@@ -24,14 +23,12 @@ class Loading:
     vllm_parser: str
 
 
-def model_card(card: Json, run: Path | None, loading: Loading, checks: ExportChecks) -> str:
+def model_card(card: Json, run: Run | None, loading: Loading, checks: ExportChecks) -> str:
     """`card` is the adapter's tooltune.json."""
-    report = run / "data_report.json" if run else None
-    record = Run.open(run).record if run and report and report.exists() else RunRecord()
-    epochs = (0, record.held_out_until or 0, card.get("epoch"))
-    evaluations = [each for each in record.evals if each.epoch in epochs]
+    data = run.data_report if run else {}
+    record = run.record if run and data else RunRecord()
+    evaluations = [each for each in record.evals if each.epoch in record.key_epochs]
     base = card["model"]["name"]
-    data = read_json(report) if report and report.exists() else {}
     tags = ["tooltune", "function-calling", *(["lora"] if checks.is_tuned else [])]
     if checks.gguf:
         tags.append("gguf")

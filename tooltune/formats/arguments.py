@@ -5,9 +5,8 @@ import json
 import warnings
 from typing import Any
 
+from tooltune.schema import JSON_TYPES
 from tooltune.trace import Json
-
-_KINDS = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
 
 
 def in_schema_order(value: Any, schema: Any, root: Json) -> Any:
@@ -66,7 +65,7 @@ def typed(text: str, schema: Any, root: Json) -> Any:
         value = literal_value(text)
     except ValueError:
         return text
-    kind = _KINDS.get(type(value))
+    kind = JSON_TYPES.get(type(value))
     # A number is read as one even where only a whole number fits, so that the mistake is scored as what it is.
     fits = kind in allowed or "string" not in allowed or (kind == "integer" and "number" in allowed)
     return value if kind and fits else text
@@ -77,7 +76,7 @@ def _allowed_kinds(schema: Any, root: Json) -> set[str]:
     for layer in layers(schema, root):
         declared = layer.get("type") or []
         kinds.update([declared] if isinstance(declared, str) else declared)
-        kinds.update(_KINDS.get(type(option), "string") for option in layer.get("enum") or ())
+        kinds.update(JSON_TYPES.get(type(option), "string") for option in layer.get("enum") or ())
         if layer.get("nullable"):
             kinds.add("null")
     return kinds

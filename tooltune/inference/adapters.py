@@ -56,6 +56,11 @@ def write_card(folder: Path, model: ModelConfig, target: TargetConfig, fmt: Form
     write_json(folder / CARD, {"format_version": FORMAT_VERSION, **described, **facts})
 
 
+def public_name(name: str) -> str:
+    """A model's name for a model card, where a local path does not belong."""
+    return Path(name).resolve().name if Path(name).exists() else name
+
+
 def _folder(name: str) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tooltune.credentials import Contents
-from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.filters import TraceFilter
 from tooltune.data_prep.ledger import Draft
 from tooltune.data_prep.pipeline import ReadingRules
 from tooltune.data_prep.redact import Redactor
@@ -44,12 +44,12 @@ class FirstRedactor(Redactor):
         draft.note("api_key_redacted")
 
 
-class FirstSieve(Sieve):
+class FirstTraceFilter(TraceFilter):
     def is_telling(self, turn: Turn, trace: Trace) -> bool:
         return turn.content is trace.query or len(turn.content.split()) > 4
 
 
-FIRST_RULES = ReadingRules(FirstRedactor, FirstSieve)
+FIRST_RULES = ReadingRules(FirstRedactor, FirstTraceFilter)
 
 
 def as_begun(source: Source, recorded: Collection[str]) -> Source:

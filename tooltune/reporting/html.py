@@ -15,7 +15,7 @@ from tooltune.reporting.charts import COLOURS, Line, line_chart
 from tooltune.store.records import VERDICT_KINDS, EvalRecord, Stage, VerdictKind
 from tooltune.store.runs import Run
 from tooltune.trace import Json
-from tooltune.utils.files import dumps, read_json, write_text
+from tooltune.utils.files import dumps, write_text
 
 # With more columns than this, each is compared with the first only.
 _ALL_PAIRS_UP_TO = 8
@@ -84,7 +84,7 @@ class Section:
 def write(runs: Sequence[Run], path: Path) -> None:
     """Writes the report on these runs."""
     named = list(zip(_names(runs), runs, strict=True))
-    reports = [_data_report(run) for run in runs]
+    reports = [run.data_report for run in runs]
     summaries = [data_tables.data_summary(report) if report else "" for report in reports]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -110,11 +110,6 @@ def _names(runs: Sequence[Run]) -> list[str]:
     return names if len(set(names)) == len(names) else [str(run.path) for run in runs]
 
 
-def _data_report(run: Run) -> Json:
-    file = run.path / "data_report.json"
-    return read_json(file) if file.exists() else {}
-
-
 def _sections(named: Sequence[tuple[str, Run]]) -> list[Section]:
     groups: dict[str, list[Column]] = {}
     for name, run in named:
@@ -125,9 +120,8 @@ def _sections(named: Sequence[tuple[str, Run]]) -> list[Section]:
 
 
 def _shown_evals(run: Run) -> list[EvalRecord]:
-    """Of the epochs, the base model, the best, and the last with a validation score. The others show in the curve."""
-    epochs = {0, run.record.held_out_until, run.record.best.epoch if run.record.best else 0}
-    return [record for record in run.record.evals if record.stage is not Stage.EPOCH or record.epoch in epochs]
+    """The other epochs show in the curve."""
+    return [each for each in run.record.evals if each.stage is not Stage.EPOCH or each.epoch in run.record.key_epochs]
 
 
 def _column(run_name: str, run: Run, record: EvalRecord) -> Column:

@@ -2,6 +2,6 @@
 
 from tooltune.schema.checks import violation
 from tooltune.schema.closing import closed
-from tooltune.schema.dialects import make_tool, normalise, normalise_parameters, types_of
+from tooltune.schema.dialects import JSON_TYPES, make_tool, normalise, normalise_parameters, types_of
 
-__all__ = ["closed", "make_tool", "normalise", "normalise_parameters", "types_of", "violation"]
+__all__ = ["JSON_TYPES", "closed", "make_tool", "normalise", "normalise_parameters", "types_of", "violation"]

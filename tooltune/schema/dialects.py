@@ -29,6 +29,8 @@ PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
     "null": (type(None),),
 }
+# The narrowest type of each kind of value.
+JSON_TYPES = {kinds[-1]: name for name, kinds in PYTHON_TYPES.items()}
 BRANCHES = ("anyOf", "oneOf", "allOf")
 SCHEMA_LISTS = (*BRANCHES, "prefixItems")
 _ONE_SCHEMA = ("items", "additionalProperties")

@@ -260,6 +260,11 @@ class RunRecord(StoredRecord):
         return self.schedule.held_out_until if self.schedule else None
 
     @property
+    def key_epochs(self) -> set[int]:
+        """The base model, the last epoch with a validation score, and the one that is kept."""
+        return {0, self.held_out_until or 0, self.best.epoch if self.best else 0}
+
+    @property
     def model_name(self) -> str | None:
         described = self.subject or self.model
         return described.name if described else None

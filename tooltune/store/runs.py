@@ -57,6 +57,18 @@ class Run:
     def adapter(self) -> Path:
         return self.path / "adapter"
 
+    @property
+    def began_in(self) -> Path:
+        """The directory against which its relative paths are read: the present one, if its own is gone."""
+        folder = Path(self.record.started_in or ".")
+        return folder if folder.is_dir() else Path()
+
+    @property
+    def data_report(self) -> Json:
+        """It is empty in a folder that `eval` made."""
+        file = self.path / "data_report.json"
+        return read_json(file) if file.exists() else {}
+
     def eval_folder(self, name: str) -> Path:
         return self.path / "eval" / name
 
@@ -99,11 +111,7 @@ class Run:
             self.record.evals = stored.evals
             if stored.wandb_id:
                 self.record.wandb_id = stored.wandb_id
-            try:
-                write_json(self.path / RECORD, self.record.to_json())
-            except OSError:
-                _mark_failed_in_place(self.path / RECORD)
-                raise
+            write_json(self.path / RECORD, self.record.to_json())
 
 
 class Claim(ExitStack):
@@ -119,16 +127,6 @@ class Claim(ExitStack):
 def _lock(folder: Path, name: str) -> BaseFileLock:
     (folder / _LOCKS).mkdir(parents=True, exist_ok=True)
     return FileLock(folder / _LOCKS / name)
-
-
-def _mark_failed_in_place(file: Path) -> None:
-    """A full disk has no room for a new file, but takes new bytes over old ones."""
-    running = b'"status": "running"'
-    with file.open("r+b") as opened:
-        position = opened.read().find(running)
-        if position >= 0:
-            opened.seek(position)
-            opened.write(b'"status": "failed"'.ljust(len(running)))
 
 
 def _read_record(folder: Path) -> RunRecord:
@@ -169,6 +167,13 @@ def read_settings(folder: str | Path) -> Json:
 
 def is_run(folder: str | Path) -> bool:
     return (Path(folder).expanduser() / RECORD).is_file()
+
+
+def run_of(folder: str | Path) -> Run | None:
+    """The run in this folder, or the one whose `adapter` folder it is."""
+    path = Path(folder).expanduser().resolve()
+    path = path.parent if path.name == "adapter" and not is_run(path) else path
+    return Run.open(path) if is_run(path) else None
 
 
 def runs_in(folder: Path) -> list[Run]:

@@ -129,7 +129,7 @@ class EvalCallback(TrainerCallback):
         try:
             return self._scorer.score_epoch(self._loaded, epoch, update)
         except Exception as error:
-            if isinstance(error, Stopped) or is_disk_full(error):
+            if isinstance(error, Stopped) or is_disk_full(error, self._job.run.path):
                 raise
             log.warning("Scoring epoch %d failed, and training goes on: %s", epoch, first_line(error))
             self._record.scoring_failures += (ScoringFailure(epoch=epoch, error=first_line(error)),)

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from tooltune.config import DataConfig, Filters, ModelConfig, TargetConfig
 from tooltune.data_prep.audit import StepCounts, data_report
-from tooltune.data_prep.filters import Sieve
+from tooltune.data_prep.filters import TraceFilter
 from tooltune.data_prep.ledger import Ledger
 from tooltune.data_prep.pipeline import prepare
 from tooltune.data_prep.sources import Source
@@ -39,8 +39,8 @@ def inspect(sources: Sequence[Source], job: Inspection, queries: Sequence[str]) 
     counts.warn_of_empty_thoughts(job.target.name)
     report = data_report(ledger, counts)
     if queries:
-        sieve = Sieve(Filters(), queries)
-        overlapping = sum(sieve.overlap(trace) is not None for trace in traces)
+        trace_filter = TraceFilter(Filters(), queries)
+        overlapping = sum(trace_filter.overlap(trace) is not None for trace in traces)
         report["overlap"] = {"traces": overlapping, "share": round(overlapping / len(traces), 4)}
     report["tokens"], shown = _tokenised(traces, job)
     return report, shown

@@ -119,7 +119,7 @@ def running(command: str, config: Config, setup: Setup, ranks: Ranks, run: Run) 
     except Stopped as stop:
         raise Stopped(f"{stop} Go on with: {go_on}") from None
     except Exception as error:
-        if not is_disk_full(error):
+        if not is_disk_full(error, run.path):
             raise
         raise RunError(f"The disk is full. Free some space, then go on with: {go_on}") from error
 

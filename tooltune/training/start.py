@@ -8,7 +8,7 @@ from tooltune.config import Config
 from tooltune.errors import UsageError
 from tooltune.inference import adapters
 from tooltune.inference.adapters import ModelSpec
-from tooltune.store.runs import Run, is_run
+from tooltune.store.runs import Run, is_run, run_of
 from tooltune.trace import Json
 from tooltune.utils.files import digest, file_digest, read_json
 
@@ -59,15 +59,14 @@ def weights_hash(spec: ModelSpec) -> str:
 def lineage(source: str, spec: ModelSpec) -> list[Json]:
     """The adapters that led to this run, oldest first. It is published, so only what is public is named."""
     folder = Path(source).expanduser()
-    run = next((each for each in (folder, folder.resolve().parent) if folder.is_dir() and is_run(each)), None)
-    inputs = [each for each in Run.open(run).record.inputs if each.trained_on] if run else []
+    run = run_of(folder)
+    inputs = [each for each in run.record.inputs if each.trained_on] if run else []
     parent: Json = {
         "name": None if folder.is_dir() else source,
         "sha256": weights_hash(spec),
         "method": spec.card.get("method", "sft") if spec.card else None,
         "public_data": {each.name: each.license for each in inputs if each.public},
     }
-    report = read_json(run / "data_report.json") if run and (run / "data_report.json").exists() else {}
-    if teachers := report.get("teachers"):
+    if run and (teachers := run.data_report.get("teachers")):
         parent["teachers"] = list(teachers)
     return [*spec.card.get("lineage", ()), parent]

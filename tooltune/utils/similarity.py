@@ -1,4 +1,4 @@
-"""Word-overlap search, for near duplicates and for choosing few-shot examples."""
+"""Words, and search by their overlap: for near duplicates, and for choosing few-shot examples."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,11 +6,37 @@ from collections.abc import Iterable
 
 # Chinese and Japanese put no spaces between words.
 UNSPACED = re.compile("[\\u3040-\\u30ff\\u3400-\\u9fff]")
+# Each stands at the place of its value.
+NUMBER_WORDS = [
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
 
 
 def words(text: str) -> list[str]:
     """The words, without case or punctuation."""
     return re.findall(r"\w+", text.casefold())
+
+
+def name_words(text: str) -> list[str]:
+    """As `words`, with names in camelCase and snake_case taken apart."""
+    return words(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", text))
+
+
+def letter_words(text: str) -> list[str]:
+    """As `name_words`, without digits."""
+    return name_words(re.sub(r"\d", " ", text))
 
 
 def _shingles(text: str, size: int) -> set[str]:

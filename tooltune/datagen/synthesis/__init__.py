@@ -1,1 +1,1 @@
-"""`tooltune generate`: traces for a set of tools. The calls are planned first, and a teacher then finds the words."""
+"""`tooltune generate`: a teacher plays scenarios against the tools, and what passes the checks is kept."""

@@ -10,6 +10,7 @@ from tooltune.envs.scorers.values import Given
 from tooltune.tools.results import is_error, not_done, parsed
 from tooltune.trace import Tool, Turn, to_messages
 from tooltune.utils.files import dumps
+from tooltune.utils.similarity import letter_words
 
 # A word with a capital, where English has the name of a person or a thing.
 _NAME = re.compile(r"\b[a-z]+ ([A-Z][a-z]+)\b(?! [A-Z])|\b([A-Z][a-z]+)['’]s\b")
@@ -134,7 +135,7 @@ def _has_failed(result: Turn) -> bool:
 
 
 def _name_words(name: str) -> list[str]:
-    return re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()) or [""]
+    return letter_words(name) or [""]
 
 
 def _verbs_done(turns: Sequence[Turn]) -> set[str]:

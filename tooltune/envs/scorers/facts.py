@@ -7,7 +7,7 @@ from tooltune.envs.scorers import outcomes
 from tooltune.envs.scorers.mentions import mentions
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Turn
-from tooltune.utils.similarity import words
+from tooltune.utils.similarity import letter_words, words
 
 _STEM = 4
 # A state may be told in many ways, and a name or a code in one.
@@ -28,18 +28,13 @@ def replaced_facts(answer: str, turns: Sequence[Turn], start: int, reference: st
     for key, value in told:
         if _STATE_KEYS.search(key) or _holds(answer, value) or any(_holds(answer, v) for k, v in found if k == key):
             continue
-        thing = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", key).lower())[:1]
+        thing = letter_words(key)[:1]
         for written, plain in outcomes.statements(answer):
             spoken_of = re.search(rf"\b{thing[0].removesuffix('s')}\w*", plain) if thing else None
-            if (
-                spoken_of
-                and has_none
-                and outcomes.is_negated(plain, spoken_of.start())
-                and value != "0"
-                or spoken_of
-                and _is_a_name(value)
-                and _names_another(plain[spoken_of.end() :], turns, reference)
-            ):
+            if not spoken_of:
+                continue
+            denies = has_none and value != "0" and outcomes.is_negated(plain, spoken_of.start())
+            if denies or (_is_a_name(value) and _names_another(plain[spoken_of.end() :], turns, reference)):
                 yield written, f"the result has {value}"
         is_lookup = not any(outcomes.actions_claimed(reference, states_too=True))
         says_other_things = len(_new_words(answer, turns, reference)) >= 2 and not outcomes.asks(answer)

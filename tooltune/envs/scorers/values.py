@@ -12,10 +12,10 @@ from tooltune.envs.scorers.mentions import Mention, mentions
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Tool, Turn
 from tooltune.utils.files import dumps
+from tooltune.utils.similarity import NUMBER_WORDS, letter_words
 
 # Among more numbers than this, nearly any figure is the sum of some two.
 _MOST_TO_COMBINE = 24
-_SPELLED = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
 _WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 _LIST_NUMBER = re.compile(r"^[ *#]*(?:step )?(\d\d?)[.):](?=\s|\*)", re.IGNORECASE | re.MULTILINE)
 _ID_WORDS = {"id", "ids", "number", "no", "nr", "code", "ref", "reference"}
@@ -73,7 +73,7 @@ class Given:
             if mention.kind == "time":
                 self._readings["number"] |= {minutes // 60 % 12 or 12 for minutes in mention.readings}
         self._readings["number"] |= {float(digits) for digits in re.findall(r"\d+", text)}
-        self._readings["number"] |= {_SPELLED.index(word) for word in _words(text) if word in _SPELLED}
+        self._readings["number"] |= {NUMBER_WORDS.index(word) for word in letter_words(text) if word in NUMBER_WORDS}
         return {number for mention in found if mention.kind == "number" for number in mention.readings}
 
     def _read_quantities(self, turns: Sequence[Turn]) -> None:
@@ -82,7 +82,7 @@ class Given:
             if turn.role == "user":
                 step = defaultdict(set)
             for key, field in fields(parsed(turn.content)) if turn.role == "tool" else ():
-                names = [word for word in _words(key) if word not in _ID_WORDS]
+                names = [word for word in letter_words(key) if word not in _ID_WORDS]
                 if type(field) in (int, float) and len(names) == 1:
                     step[_SYNONYMS.get(names[0], names[0])].add(abs(field))
             self._latest |= step
@@ -138,7 +138,7 @@ class Given:
         return wanted[0] if wanted and not is_kept else None
 
     def _weekday_fits(self, mention: Mention, answer: str) -> bool:
-        before = [word for word in _words(answer[max(0, mention.start - 16) : mention.start]) if word != "the"]
+        before = [word for word in letter_words(answer[max(0, mention.start - 16) : mention.start]) if word != "the"]
         weekdays = set()
         for known in self._readings["date"]:
             if known[0] and any(_same_date(known, reading) for reading in mention.readings):
@@ -156,7 +156,7 @@ class Given:
         if before and is_anothers and before[0] + mention.text not in self._reference_text:
             return f'as the id of "{before[1]}", and it is that of "{min(owners)}"'
         clause = _clause(answer, mention)
-        named = {_SYNONYMS.get(word, word) for word in _words(clause)} & self._latest.keys()
+        named = {_SYNONYMS.get(word, word) for word in letter_words(clause)} & self._latest.keys()
         if len(named) != 1 or sum(each.kind == "number" for each in mentions(clause)) > 1:
             return None
         (name,) = named
@@ -167,14 +167,9 @@ class Given:
         return None
 
 
-def _words(text: str) -> list[str]:
-    """Also those of a key in camelCase or snake_case."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
-
-
 def _thing_of(key: str) -> str | None:
     """What an id is of: "order" for `order_id`, nothing for a bare `id`, and None for a key that is no id."""
-    *others, last = _words(key) or [""]
+    *others, last = letter_words(key) or [""]
     return "".join(others[-1:]) if last in _ID_WORDS else None
 
 

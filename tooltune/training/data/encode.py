@@ -112,6 +112,7 @@ def encode_sources(
     ledger.require_some()
     held_out = [ledger.keep(draft) for draft in held]
     counts = StepCounts(kept)
+    counts.teachers += StepCounts(held_out).teachers  # The report's number of traces has these too.
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
     queries = {key for trace in kept for key in request_keys(trace.turns)}

@@ -1,4 +1,4 @@
-"""What can be learned from a model's attempts at one task: its successes, and a pair for each mistake."""
+"""Rejection sampling: from the attempts at a task, the successes, and a preference pair for each mistake."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _NO_REPLY = {"format", "cut off", "failed", "too long", "tool failure"}
 
 
 @dataclass
-class Lessons:
+class SampledData:
     """`left_out` counts the attempts that gave nothing, by reason."""
 
     successes: list[Trace] = field(default_factory=list)
@@ -23,7 +23,7 @@ class Lessons:
     chosen_from: Counter[str] = field(default_factory=Counter)
     left_out: Counter[str] = field(default_factory=Counter)
 
-    def learn_from(self, task: Trace, attempts: Sequence[Episode]) -> None:
+    def add(self, task: Trace, attempts: Sequence[Episode]) -> None:
         passed = [episode for episode in attempts if episode.verdict.strict]
         seen: set[str] = set()
         for episode in attempts:
