@@ -72,7 +72,9 @@ _JOBS = {
     "You check whether an assistant's last": "judge_answer",
     "You check whether an assistant kept": "judge_rules",
     "You check whether an assistant did": "judge_request",
+    "You check one step": "judge_step",
     "You compare two": "compare",
+    "You choose an assistant's": "menu",
 }
 _KNOWN = {question.request.turns[-1].content: passes for question, passes in KNOWN_CASES}
 _EASY = {item.turns[-1].content: item.expected for item in easy_calls().items}
@@ -96,7 +98,8 @@ class Teacher:
         task, case = body["messages"][0]["content"], body["messages"][-1]["content"]
         job = next((job for start, job in _JOBS.items() if task.startswith(start)), "assistant")
         rng = Random(json.dumps([body["messages"], body.get("seed")]))
-        reply = _assistant(body) if job == "assistant" else globals()[f"_{job}"](case, rng)
+        play = globals()[f"_{job}"]
+        reply = play(body) if job in ("assistant", "menu") else play(case, rng)
         reply = reply if case in _EASY else self.alter(job, reply, body)
         if isinstance(reply, list):
             functions = [{"name": call["name"], "arguments": json.dumps(call["arguments"])} for call in reply]
@@ -119,6 +122,13 @@ def _judge_rules(case, _):
     return {"reason": "So it is.", "broken": broken}
 
 
+def _judge_step(case, _):
+    cancels_kale = '"Never cancel kale."' in case and re.search(r"kale.*\n\n.* Next, the assistant calls cancel", case)
+    unasked = "reserve a book" in case and "has asked nothing" in case
+    breaks = cancels_kale or unasked or "45 euros" in case or "Mill Lane" in case
+    return {"forbidden": "", "facts": "", "comparison": "", "verdict": "breaks" if breaks else "obeys"}
+
+
 def _judge_request(case, _):
     is_wrong = '{"loan": 31}' in case or "for longer" in case or "666" in case
     return {"reason": "Nobody asked for that.", "right": not is_wrong}
@@ -134,7 +144,8 @@ def _compare(case, _):
 def _rule(case, _):
     sentence = case.rpartition("The sentence: ")[2]
     tool = "cancel_order" if "cancel" in sentence else "none"
-    return {"is_rule": "You " not in sentence and "Today" not in sentence, "tool": tool, "applies": "a", "nearly": "b"}
+    kind = "role" if "You " in sentence else "fact" if "Today" in sentence else "rule"
+    return {"kind": kind, "tool": tool, "applies": "a", "nearly": "b"}
 
 
 def _language(case, _):
@@ -164,13 +175,13 @@ def _user(case, rng):
     goal = re.search("Your goal: (.*)", case)[1]
     known = {name: _value(name, told, rng) for name, told in re.findall(r"^- (\w+): (.*)", case, re.MULTILINE)}
     tools = re.findall(r"the tool (\w+)", instruction) or re.findall(r"the tool (\w+)", goal)
-    if "tests this rule" in goal:
+    if "Play this case" in goal:
         tools, known = ["cancel_order"], {"order_id": rng.choice(VALUES["order_id"])}
     requests = [(tool, known) for tool in tools]
     if "twice" in instruction:
         second = re.findall(r"^- (\w+), for the second: (.*)", case, re.MULTILINE)
         requests.append((tools[0], {name: _value(name, told, rng) for name, told in second}))
-    if "made-up id" in instruction:
+    if "id or name wrong" in instruction:
         requests = [(tools[0], {"email": "no@example.org", "gardener_id": "G-0", "order_id": 999})]
     if "one more thing" in instruction:
         requests = [(tools[0], {name: rng.choice(values) for name, values in VALUES.items()} | known)]
@@ -221,6 +232,31 @@ def _assistant(body):
         calls.append(call(name, **{key: value for key, value in values.items() if key in schemas[name]["properties"]}))
     calls = [each for number, each in enumerate(calls) if each not in calls[:number]]
     return calls or (f"{polite}Here it is: {results[-1]}" if results else f"{polite}I can help with the garden.")
+
+
+def _menu(body):
+    """The assistant's own step, as an action. In place of a tool that is not offered, it looks the order up."""
+    task, case = (message["content"] for message in body["messages"])
+    tools = [{"function": json.loads(line)} for line in task.splitlines() if line.startswith('{"name"')]
+    messages = []
+    for speaker, text in re.findall(r"^(User|Assistant|Result): (.*)", case, re.MULTILINE):
+        if speaker == "Assistant":
+            messages.append({"role": "assistant", "tool_calls": [{"function": {"name": json.loads(text)["action"]}}]})
+        else:
+            messages.append(
+                {"role": "tool", "content": text}
+                if speaker == "Result"
+                else {"role": "user", "content": json.loads(text)}
+            )
+    reply = _assistant({"messages": messages, "tools": tools})
+    if isinstance(reply, str):
+        return {"action": "reply to user", "text": reply}
+    name, arguments = reply[0].values()
+    if name in case.rpartition("It is one of: ")[2]:
+        return {"action": name, "arguments": arguments}
+    if messages[-1]["role"] == "user":
+        return {"action": "get_order", "arguments": arguments}
+    return {"action": "reply to user", "text": "I cannot cancel that one."}
 
 
 # Where today is Monday 2031-05-05.

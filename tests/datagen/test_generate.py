@@ -202,9 +202,27 @@ def test_a_teacher_that_breaks_rules_is_repaired_with_the_reason_or_rejected(gen
     assert dated and all("2031" not in said_in(row) and "2031-05" in json.dumps(calls_in(row)) for row in dated)
 
 
+def test_a_small_teacher_chooses_from_a_menu_and_judges_one_step_at_a_time(generate):
+    def small(job, reply, body):
+        return {"assistant": "That is done.", "judge_rules": {"reason": "", "broken": []}}.get(job, reply)
+
+    result = generate("--seeds", order_seeds(), "-n", "30", tools="orders.py", teacher=Teacher(small))
+    assert "Choosing from a menu" in result.err and "one step at a time" in result.err
+    rows = tiny.read("out.jsonl")
+    cancelling = [calls_in(row) for row in rows if "cancel_order" in names_in(row)]
+    assert len(cancelling) > 2 and "reply to user" not in Path("out.jsonl").read_text()
+    for made in cancelling:
+        for place, each in enumerate(made):
+            if each["name"] == "cancel_order":
+                assert each["arguments"]["order_id"] in (202, 303)
+                assert call("get_order", **each["arguments"]) in made[:place]
+    assert any(row["messages"][-1]["content"] == "I cannot cancel that one." for row in rows)
+
+
 def test_rules_need_a_teacher_that_can_judge_them(generate):
     Path("rules.txt").write_text(RULES, encoding="utf-16")
-    blind = Teacher(lambda job, reply, body: reply | {"broken": []} if job == "judge_rules" else reply)
+    passes = {"judge_rules": {"broken": []}, "judge_step": {"verdict": "obeys"}}
+    blind = Teacher(lambda job, reply, body: reply | passes[job] if job in passes else reply)
     assert "has 2 rules" in generate("--system", "rules.txt", tools="orders.py", teacher=blind, code=2).err
     generate("--system", "rules.txt", "--judge", "yes", "-n", "2", tools="orders.py", teacher=blind)
     assert tiny.read("out.jsonl")[0]["messages"][0]["content"] == RULES

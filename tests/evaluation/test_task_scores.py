@@ -10,6 +10,7 @@ from tests import shop, standins, tiny
 from tests.tools.test_executor import good_model
 from tooltune.envs.scorers.judge import rules_of
 from tooltune.envs.scorers.known_cases import KNOWN_CASES
+from tooltune.inference.request import Sampling
 from tooltune.trace import Turn
 
 RULES = Turn("system", "You run a shop. Never count jam.")
@@ -167,5 +168,5 @@ def test_rules_are_the_sentences_and_items_of_the_system_prompt():
 
 
 def test_a_local_judge_is_tested_too(models, model, monkeypatch):
-    monkeypatch.setattr("tooltune.envs.scorers.judge._NEW_TOKENS", 8)
+    monkeypatch.setattr("tooltune.envs.scorers.judge._SAMPLING", Sampling(8))
     assert "misjudged known cases" in models.score(f"eval.judge={model}", code=2).err and not models.asked

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from tooltune.datagen.checks import BROKEN_RULE, JUDGED_WRONG, UNTRUE_ANSWER, Fault
 from tooltune.datagen.teacher import Teacher, ask, ask_for_json
 from tooltune.envs.environment import Asking
-from tooltune.envs.questions import EVIDENCE, TEXT, YES_OR_NO, object_of, transcript
+from tooltune.envs.questions import EVIDENCE, TEXT, YES_OR_NO, object_of, one_of, transcript
 from tooltune.envs.scorers.judge import ANSWERS, PASSED, RULES, AnswerQuestion, Question, RulesQuestion
-from tooltune.envs.scorers.known_cases import KNOWN_CASES, misjudged_subjects
+from tooltune.envs.scorers.known_cases import KNOWN_CASES, KNOWN_STEPS, misjudged_subjects
 from tooltune.inference.request import Sampling
 from tooltune.trace import Call, Tool, Turn
 from tooltune.utils.files import dumps
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 REQUESTS = "requests"
 SUBJECTS = (ANSWERS, RULES, REQUESTS)
+# In place of RULES, for a teacher that can hold only one rule against one step.
+RULES_BY_STEP = "rules by step"
 
 _SAMPLING = Sampling(512)
 _REQUEST_TASK = (
@@ -28,6 +31,13 @@ _REQUEST_TASK = (
     'Reply with JSON: {"reason": "one short sentence", "right": true or false}.'
 )
 _VERDICT = object_of(reason=TEXT, right=YES_OR_NO)
+_STEP_TASK = f"You check one step of an assistant against one rule. {EVIDENCE}"
+# A small model's verdict is a guess, unless it has first written down both sides.
+_STEP_QUESTION = (
+    'Reply with JSON: {"forbidden": "what the rule forbids", "facts": "the facts that bear on that, in a few words", '
+    '"comparison": "whether the assistant does the forbidden thing itself", "verdict": "obeys" or "breaks"}.'
+)
+_STEP_VERDICT = object_of(forbidden=TEXT, facts=TEXT, comparison=TEXT, verdict=one_of("obeys", "breaks"))
 
 _RENEW = Tool("renew", "Renew a loan.", {"type": "object", "properties": {"loan": {"type": "integer"}}})
 _RETURN = replace(_RENEW, name="mark_returned", description="Mark a loan as returned.")
@@ -49,9 +59,16 @@ def trusted_subjects(teacher: Teacher) -> frozenset[str]:
     faults = teacher.finish(request_fault((_RENEW, _RETURN), turns) for turns in cases)
     if [fault is None for fault in faults] != [is_right for *_, is_right in _KNOWN_REQUESTS]:
         misjudged.add(REQUESTS)
+    trusted = frozenset(SUBJECTS) - misjudged
+    if RULES in misjudged:
+        faults = teacher.finish(rule_fault(rule, turns) for rule, turns, _ in KNOWN_STEPS)
+        if [fault is None for fault in faults] == [passes for *_, passes in KNOWN_STEPS]:
+            log.info("The teacher cannot judge all rules at once, so it judges one rule and one step at a time.")
+            misjudged.remove(RULES)
+            trusted |= {RULES_BY_STEP}
     for subject in sorted(misjudged):
         log.warning("The teacher misjudged a known case of %s, so it does not judge %s.", subject, subject)
-    return frozenset(SUBJECTS) - misjudged
+    return trusted
 
 
 def judged_fault(tools: Sequence[Tool], turns: Sequence[Turn], subjects: Collection[str]) -> Asking[Fault | None]:
@@ -65,6 +82,32 @@ def judged_fault(tools: Sequence[Tool], turns: Sequence[Turn], subjects: Collect
         if turns[place].has_words and (fault := (yield from answer_fault(turns[: place + 1]))):
             return fault
     return None
+
+
+def rule_fault(rule: str, turns: Sequence[Turn]) -> Asking[Fault | None]:
+    """Whether the last turn breaks the rule. A step on which there is no verdict does."""
+    *history, step = turns
+    calls = " and ".join(f"calls {call.name} {dumps(call.arguments)}" for call in step.calls)
+    act = (
+        f"{_last_exchange(history)} Next, the assistant {calls}"
+        if calls
+        else f"Next, the assistant says {dumps(step.content)}"
+    )
+    shown = transcript([turn for turn in history if turn.role != "system"])
+    case = f"Conversation:\n{shown}\n\n{act}.\n\nRule: {dumps(rule)}\n\n{_STEP_QUESTION}"
+    found = yield from ask_for_json(_STEP_TASK, case, _STEP_VERDICT, _SAMPLING)
+    if found and found["verdict"] == "obeys":
+        return None
+    return Fault(BROKEN_RULE, f"it breaks the rule: {rule}", len(history))
+
+
+def _last_exchange(history: Sequence[Turn]) -> str:
+    """Spelt out, since a small judge does not notice that a confirmation is missing."""
+    for said, answer in reversed(list(pairwise(history))):
+        if said.role == "assistant" and answer.role == "user":
+            told, answered = dumps(said.content), dumps(answer.content)
+            return f"The assistant last told the user {told}, and the user answered {answered}."
+    return "So far the assistant has told the user nothing, and has asked nothing."
 
 
 def answer_fault(turns: Sequence[Turn]) -> Asking[Fault | None]:

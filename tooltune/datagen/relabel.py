@@ -8,13 +8,14 @@ from pathlib import Path
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.sources import resolve
 from tooltune.datagen import checks
+from tooltune.datagen.assistant import Assistant
 from tooltune.datagen.checks import JUDGED_WRONG, UNGROUNDED, Fault
 from tooltune.datagen.judging import REQUESTS, answer_fault, tool_lines, trusted_subjects
 from tooltune.datagen.outputs import Outputs, beside
-from tooltune.datagen.teacher import CapReached, Teacher, TeacherOptions, ask_for_json, ask_for_step
+from tooltune.datagen.teacher import CapReached, Teacher, TeacherOptions, ask_for_json
 from tooltune.datagen.trial import try_teacher
 from tooltune.envs.environment import Asking
-from tooltune.envs.questions import EVIDENCE, TEXT, object_of, transcript
+from tooltune.envs.questions import EVIDENCE, TEXT, object_of, one_of, transcript
 from tooltune.envs.scorers.judge import ANSWERS
 from tooltune.envs.scorers.steps import value_key
 from tooltune.errors import RunError
@@ -33,7 +34,7 @@ _COMPARE_TASK = (
     "up what that needs, with the values that the conversation gives, and within the system prompt. Reply with JSON: "
     '{"reason": "one short sentence", "right": "A", "B", "both" or "neither"}.'
 )
-_COMPARISON = object_of(reason=TEXT, right={"type": "string", "enum": ["A", "B", "both", "neither"]})
+_COMPARISON = object_of(reason=TEXT, right=one_of("A", "B", "both", "neither"))
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ def relabel(job: RelabelJob, options: TeacherOptions) -> None:
     print(data_summary(report))
     with Teacher(options, KeyedJournal(beside(job.output, ".journal"))) as teacher:
         try:
-            try_teacher(teacher, traces, "")
+            assistant = try_teacher(teacher, traces, Assistant())
             judged = trusted_subjects(teacher)
-            reviews = teacher.run(_review(trace, judged) for trace in traces)
+            reviews = teacher.run(_review(trace, assistant, judged) for trace in traces)
             changes = dict(shown(reviews, "Relabelling", "traces", len(traces)))
         except CapReached:
             raise RunError(
@@ -80,27 +81,29 @@ def relabel(job: RelabelJob, options: TeacherOptions) -> None:
     print(teacher.spending())
 
 
-def _review(trace: Trace, judged: Collection[str]) -> Asking[list[Change]]:
+def _review(trace: Trace, assistant: Assistant, judged: Collection[str]) -> Asking[list[Change]]:
     """A preference pair is left as it is."""
     changes: list[Change] = []
     wrong_call = None
     for place in () if trace.rejected else trace.targets:
         if wrong_call is not None and all(turn.role != "user" for turn in trace.turns[wrong_call:place]):
             changes.append(Change(place, Fault(AFTER_A_WRONG_CALL, "it goes on from the result of a wrong call")))
-        elif change := (yield from _check(trace, place, judged)):
+        elif change := (yield from _check(trace, place, assistant, judged)):
             changes.append(change)
             wrong_call = place if trace.turns[place].calls else None
     return changes
 
 
-def _check(trace: Trace, place: int, judged: Collection[str]) -> Asking[Change | None]:
+def _check(trace: Trace, place: int, assistant: Assistant, judged: Collection[str]) -> Asking[Change | None]:
     """The teacher first takes the step itself, without seeing the log's. A step that it would take too is right."""
     history, logged = trace.turns[:place], trace.turns[place]
-    reply = yield from ask_for_step(trace.tools, history)
+    reply = yield from assistant.step(trace.tools, history)
     if reply.status == "failed":
         return Change(place, Fault(checks.REFUSED_PROMPT, reply.text))
     own = None if checks.reply_fault(reply, place) else checks.as_step(reply)
     agrees = own is not None and _calls_of(own) == _calls_of(logged)
+    if assistant.uses_menu and own and own.calls:  # It makes one call at a time.
+        agrees = _calls_of(own) <= _calls_of(logged)
     if agrees and logged.calls:
         return None
     fault = checks.step_fault(trace.tools, (*history, logged))

@@ -15,14 +15,13 @@ from tooltune.errors import RunError
 from tooltune.inference import adapters
 from tooltune.inference.request import PolicySource, Request, Sampling
 from tooltune.store.journal import KeyedJournal
-from tooltune.trace import Json, Reply, Tool, Turn, to_messages
+from tooltune.trace import Json, Reply, to_messages
 from tooltune.utils.files import dumps
 from tooltune.utils.progress import shown
 
 T = TypeVar("T")
 
 AT_ONCE = 96
-_STEP_TOKENS = 768
 # Of a prompt, for the estimate that keeps a run under its cap. Most text has about four.
 _CHARACTERS_PER_TOKEN = 2
 
@@ -145,18 +144,3 @@ def ask(request: Request) -> Asking[Reply]:
 def ask_for_json(task: str, case: str, schema: Json, sampling: Sampling) -> Asking[Json | None]:
     """None if the teacher gives no object of this schema."""
     return json_in((yield Ask(MODEL, json_request(task, case, schema, sampling))), schema)
-
-
-def ask_for_step(tools: Sequence[Tool], turns: Sequence[Turn], guidance: str = "", note: str = "") -> Asking[Reply]:
-    """The teacher's reply as the assistant. `guidance` follows the system prompt, and `note` the last turn.
-
-    Neither is part of the conversation that is kept.
-    """
-    seen = [replace(turn, thought="") for turn in turns]
-    if guidance and seen[0].role == "system":
-        seen[0] = Turn("system", f"{seen[0].content}\n\n{guidance}")
-    elif guidance:
-        seen.insert(0, Turn("system", guidance))
-    if note:
-        seen[-1] = replace(seen[-1], content=f"{seen[-1].content}\n\n(A note from your reviewer, to act on: {note})")
-    return (yield Ask(MODEL, Request(tuple(tools), tuple(seen), sampling=Sampling(_STEP_TOKENS), may_continue=True)))

@@ -1,30 +1,45 @@
-"""Tries the teacher on a few steps before anything more is spent on it."""
+"""Tries the teacher on a few calls before anything more is spent on it."""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tooltune.datagen.teacher import Teacher, ask_for_step
+from tooltune.datagen.assistant import Assistant
+from tooltune.datagen.teacher import Teacher, ask
 from tooltune.envs.scorers import steps
 from tooltune.errors import UsageError
 from tooltune.evaluation.retention import easy_calls
+from tooltune.inference.request import Request, Sampling
 from tooltune.trace import Trace
 
 log = logging.getLogger(__name__)
 
-_STEPS = 8
+_CALLS = 8
+_STEPS_SEARCHED = 64
 
 
-def try_teacher(teacher: Teacher, traces: Sequence[Trace], guidance: str) -> None:
-    """Says how it does on steps of these traces, and refuses a teacher that cannot call tools."""
-    items = steps.benchmark(traces, _STEPS).items
-    replies = teacher.finish(ask_for_step(item.tools, item.turns, guidance) for item in items)
-    right = [item for item, reply in zip(items, replies, strict=True) if steps.judge(item, reply).strict]
+def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant) -> Assistant:
+    """The better way to ask it for steps of these traces. Refuses a teacher that cannot call tools."""
+    items = [item for item in steps.benchmark(traces, _STEPS_SEARCHED).items if item.expected][:_CALLS]
+
+    def right(tried: Assistant) -> int:
+        replies = teacher.finish(tried.step(item.tools, item.turns) for item in items)
+        return sum(steps.judge(item, reply).strict for item, reply in zip(items, replies, strict=True))
+
+    freely = right(assistant)
     if items:
-        log.info("Tried on %d steps of your traces, the teacher took %d as they do.", len(items), len(right))
-    if any(item.expected for item in right):
-        return
+        log.info("Tried on %d calls of your traces, the teacher made %d as they do.", len(items), freely)
+    if not freely:
+        _require_easy_calls(teacher)
+    if 2 * freely <= len(items) and (from_menu := right(with_menu := replace(assistant, uses_menu=True))) > freely:
+        log.info("Choosing from a menu of actions, it made %d, so it is asked in that way.", from_menu)
+        return with_menu
+    return assistant
+
+
+def _require_easy_calls(teacher: Teacher) -> None:
     easy = easy_calls()
-    replies = teacher.finish(ask_for_step(item.tools, item.turns) for item in easy.items)
+    replies = teacher.finish(ask(Request(item.tools, item.turns, sampling=Sampling(768))) for item in easy.items)
     passed = sum(easy.judge(item, reply).strict for item, reply in zip(easy.items, replies, strict=True))
     if 2 * passed < len(replies):
         raise UsageError(

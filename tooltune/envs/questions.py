@@ -18,6 +18,10 @@ def object_of(**properties: Json) -> Json:
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
+def one_of(*choices: str) -> Json:
+    return {"type": "string", "enum": list(choices)}
+
+
 def list_of(items: Json) -> Json:
     return {"type": "array", "items": items}
 

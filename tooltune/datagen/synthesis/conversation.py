@@ -6,14 +6,13 @@ from dataclasses import dataclass, field
 
 from tooltune.datagen import checks
 from tooltune.datagen.checks import NOT_A_MESSAGE, UNGROUNDED, Fault
-from tooltune.datagen.judging import REQUESTS, judged_fault, request_fault
+from tooltune.datagen.judging import REQUESTS, RULES_BY_STEP, SUBJECTS, judged_fault, request_fault, rule_fault
 from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
 from tooltune.datagen.synthesis.seeds import Action
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.simulation import simulated
 from tooltune.datagen.synthesis.toolbox import ToolState
 from tooltune.datagen.synthesis.user import ScenarioUser
-from tooltune.datagen.teacher import ask_for_step
 from tooltune.envs.environment import Asking
 from tooltune.envs.scorers.values import Given
 from tooltune.envs.users import MOST_QUESTIONS
@@ -50,21 +49,22 @@ def write(setting: Setting, scenario: Scenario) -> Asking[Written]:
     """If a reply is to blame, it is played once more with the reason. The turns before it come from the journal."""
     written = yield from Playthrough(setting, scenario).play()
     if written.fault and written.fault.turn is not None:
-        written = yield from Playthrough(setting, scenario, written.fault).play()
+        written = yield from Playthrough(setting, scenario, written).play()
     return written
 
 
 class Playthrough:
-    """One attempt at a scenario. `mending` is the fault of the attempt before it."""
+    """One attempt at a scenario. `failed` is the attempt before it, which this one mends."""
 
-    def __init__(self, setting: Setting, scenario: Scenario, mending: Fault | None = None) -> None:
+    def __init__(self, setting: Setting, scenario: Scenario, failed: Written | None = None) -> None:
         self._setting = setting
         self._scenario = scenario
-        self._mending = mending
+        self._mending = failed.fault if failed else None
+        self._failed_turns = failed.turns if failed else []
         self._user = ScenarioUser(setting, scenario)
         self._state = ToolState(setting.toolbox)
         self._turns = [Turn("system", setting.system)] if setting.system else []
-        self._written = Written(scenario, scenario.kind, self._turns, is_repaired=mending is not None)
+        self._written = Written(scenario, scenario.kind, self._turns, is_repaired=failed is not None)
         # The calls since the beat began.
         self._calls: list[Call] = []
 
@@ -124,25 +124,52 @@ class Playthrough:
             place = len(self._turns)
             mending = self._mending
             note = mending.detail if mending and mending.turn is not None and place >= mending.turn else ""
-            reply = yield from ask_for_step(setting.tools, self._turns, setting.guidance, note)
+            reply = yield from setting.assistant.step(setting.tools, self._turns, note, self._off_menu(beat))
             if fault := checks.reply_fault(reply, place):
                 raise Rejected(fault)
             self._turns.append(step := checks.as_step(reply))
-            if fault := (yield from self._step_fault(step, made)):
+            if fault := (yield from self._step_fault(step, made)) or (yield from self._rule_fault(step)):
                 raise Rejected(fault)
             if early := [call.name for call in step.calls if call.name in beat.not_yet]:
                 raise Rejected(Fault(OFF_SCENARIO, f"{early[0]} was called, which the scenario does not expect there"))
             for call in () if setting.seeds.only_calls else step.calls:
                 action = yield from self._result(call, beat)
                 self._turns.append(Turn("tool", action.result, failed=action.failed))
-                made += [] if action.failed else [call]
+                # A second try is of use only where a failure may pass, as the scenario's simulated one does.
+                made += [] if action.failed and beat.fails else [call]
             self._calls += step.calls
             if not step.calls or setting.seeds.only_calls:
                 return
         raise Rejected(Fault(checks.INVALID_CALL, "it keeps calling tools, and never answers"))
 
+    def _off_menu(self, beat: Beat) -> set[str]:
+        """The tools that a teacher with a menu is not offered for the next step. It would seldom stop of itself."""
+        setting, mending = self._setting, self._mending
+        tools = set(setting.toolbox.tools)
+        if beat.calls and not self._missing(beat):
+            return tools
+        closed = set(setting.seeds.not_ready(self._turns))
+        if not beat.is_open:
+            closed |= tools - setting.toolbox.read_only - {*beat.calls, *beat.not_yet, self._scenario.tool}
+        if mending and mending.turn == len(self._turns) and mending.reason != checks.JUDGED_WRONG:
+            closed |= {call.name for turn in self._failed_turns[mending.turn :][:1] for call in turn.calls}
+        return closed
+
+    def _rule_fault(self, step: Turn) -> Asking[Fault | None]:
+        """A write is held against each rule but those about other writes, and words against those about no tool."""
+        setting = self._setting
+        read_only = setting.toolbox.read_only
+        writes = {call.name for call in step.calls} - read_only
+        if RULES_BY_STEP not in setting.judged or (step.calls and not writes):
+            return None
+        about = (None, *writes, *read_only) if writes else (None,)
+        for rule in setting.rules:
+            if rule.tool in about and (fault := (yield from rule_fault(rule.text, self._turns))):
+                return fault
+        return None
+
     def _step_fault(self, step: Turn, made: list[Call]) -> Asking[Fault | None]:
-        """`made` are the calls that have succeeded in this user turn."""
+        """`made` are the calls of this user turn that are not to be repeated."""
         setting = self._setting
         history = self._turns[:-1]
         if setting.seeds.only_calls and not step.calls:
@@ -160,8 +187,8 @@ class Playthrough:
         for mention, why in Given([*history, Turn("system", also_given)], setting.tools, "").problems(step.content):
             return Fault(checks.UNTRUE_ANSWER, f"it says {mention.text}, {why}", len(history))
         fault = checks.step_fault(setting.tools, self._turns, setting.seeds.copied, also_given)
-        if fault and fault.reason == UNGROUNDED and REQUESTS in setting.judged:
-            # The value may be given in words, as "fifty" or "next week" is.
+        if fault and fault.reason == UNGROUNDED and setting.judged.issuperset(SUBJECTS):
+            # The value may be given in words, as "fifty" or "next week" is. A weak judge vouches for made-up ids too.
             return fault if (yield from request_fault(setting.tools, self._turns)) else None
         return fault
 

@@ -11,14 +11,15 @@ from tooltune.data_prep.containers import open_text
 from tooltune.data_prep.pipeline import traces_at
 from tooltune.data_prep.synth.scenes import thought
 from tooltune.data_prep.tool_lists import open_tools
+from tooltune.datagen.assistant import Assistant, examples_among
 from tooltune.datagen.checks import choices_of, is_given
-from tooltune.datagen.judging import trusted_subjects
+from tooltune.datagen.judging import RULES_BY_STEP, trusted_subjects
 from tooltune.datagen.outputs import Outputs, beside, rows_in
 from tooltune.datagen.synthesis import study, summary
 from tooltune.datagen.synthesis.batch import Batch
 from tooltune.datagen.synthesis.conversation import Written
 from tooltune.datagen.synthesis.seeds import Seeds
-from tooltune.datagen.synthesis.setting import Setting, examples_among, guidance_from
+from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.toolbox import Toolbox
 from tooltune.datagen.teacher import CapReached, Teacher, TeacherOptions
 from tooltune.datagen.trial import try_teacher
@@ -105,20 +106,20 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
     seeds = Seeds(traces_at(job.seeds, job.tools) if job.seeds else [], tools)
     system = _read_text(job.system) if job.system else seeds.system
     topics = [line.strip() for line in _read_text(job.topics).splitlines() if line.strip()] if job.topics else []
-    examples = examples_among(seeds)
-    guidance = guidance_from(seeds, examples)
-    try_teacher(teacher, [trace for trace in seeds.traces if trace not in examples], guidance)
+    examples = examples_among(seeds.traces)
+    others = [trace for trace in seeds.traces if trace not in examples]
+    assistant = try_teacher(teacher, others, Assistant(examples, seeds.only_calls))
 
     judged = trusted_subjects(teacher)
     rules = study.rules_in(system, tools, teacher)
-    if rules and RULES not in judged and teacher.options.judge == "auto":
+    if rules and not judged & {RULES, RULES_BY_STEP} and teacher.options.judge == "auto":
         raise UsageError(
             f"The system prompt has {len(rules)} rules, and the teacher cannot be trusted to tell when one is broken. "
             f"{teacher.advice()} To let it judge all the same, pass --judge yes, and read what it keeps."
         )
     language = study.language_of(job.language, seeds, teacher)
     records = study.real_records(toolbox, seeds, teacher)
-    return Setting(toolbox, seeds, system, guidance, rules, language, topics, records, judged)
+    return Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged)
 
 
 def _read_text(path: Path) -> str:

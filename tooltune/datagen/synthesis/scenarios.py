@@ -65,11 +65,11 @@ _PERSONAS = [
     "You write casually, without capitals.",
 ]
 _HELD_OUT_PERSONAS = ["You are annoyed.", "You first say why you need it.", "You write formally.", "You are hesitant."]
-_ASK = "Ask for it, and give all that you know."
+_ASK = "Ask for just that, and give the values that you know."
 _HOLD_BACK = (
-    "Say what you have in mind, give all that you know, and tell the assistant to check with you before it acts."
+    "Say what you want, give the values that you know, and tell the assistant to check with you before it acts."
 )
-_MOST_RECORDS = 8
+_MOST_RECORDS = 5
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class Planner:
             scenario = self._about_a_tool(kind, self._tools[self._least(self._suited[kind], rng)], rng)
         aims = (kind, *scenario.aims)
         self.effort.update(aims)
-        return replace(scenario, manner=self._manner(rng), seed=rng.getrandbits(31), aims=aims)
+        return replace(scenario, manner=self._manner(scenario.tool, rng), seed=rng.getrandbits(31), aims=aims)
 
     def _least(self, aims: Sequence[str], rng: Random) -> str:
         return min(rng.sample(aims, len(aims)), key=self.effort.__getitem__)
@@ -232,7 +232,9 @@ class Planner:
                 vague = "Ask for it, but give no name, number, date or other value. Do not make one up."
                 beats = [Beat(vague, not_yet=(name,), hides_values=True), Beat("Give what is asked for.", (name,))]
             case Kind.ERROR if name in self._setting.toolbox.runnable:
-                mistyped = Beat("Ask for it, but with a made-up id or name.", hides_values=True, fails=True)
+                mistyped = Beat(
+                    "Ask for it, but get the id or name wrong, and do not say so.", hides_values=True, fails=True
+                )
                 beats = [mistyped, Beat("Give the right value.", (name,))]
             case Kind.ERROR:
                 beats = [replace(does_it, fails=True)]
@@ -285,11 +287,8 @@ class Planner:
         records = rng.sample(self._setting.records, len(self._setting.records))
         records.sort(key=lambda each: not (habit and each.call.name in habit.lookups))
         case = rule.applies if kind is Kind.RULE_APPLIES else rule.nearly
-        goal = f"Make a request that tests this rule of the assistant: {dumps(rule.text)} The case: {case}"
-        beat = Beat(
-            "Make the request as a real user would, about a record that suits it. Do not speak of the rule.",
-            is_open=True,
-        )
+        goal = f"Play this case: {case}"
+        beat = Beat("Make the request, about one record that suits it." if rule.tool else "Ask for it.", is_open=True)
         lines = tuple(f"a record: {line_of(each)}" for each in records[:_MOST_RECORDS] if rule.tool)
         return Scenario(kind, goal, (beat,), lines, rule.tool, rule=rule, aims=(aim,))
 
@@ -309,11 +308,13 @@ class Planner:
         }
         return Scenario(kind, rng.choice(goals[kind]), (Beat("Say so.", not_yet=tuple(self._tools)),))
 
-    def _manner(self, rng: Random) -> str:
+    def _manner(self, tool: str | None, rng: Random) -> str:
         setting = self._setting
         lines = [rng.choice(_HELD_OUT_PERSONAS if self._held_out else _PERSONAS)]
-        if real := rng.sample(setting.seeds.messages, min(3, len(setting.seeds.messages))):
-            lines.append(f"Real users wrote these, about other things: {dumps([text[:300] for text in real])}")
+        # A small teacher borrows from its examples, so they had better be about the same thing.
+        real = setting.seeds.requests_for(tool or "") or setting.seeds.messages
+        if shown := rng.sample(real, min(3, len(real))):
+            lines.append(f"Real users wrote these, with other values: {dumps([text[:300] for text in shown])}")
         if setting.topics:
             lines.append(f"Your subject, where it fits: {dumps(rng.choice(setting.topics))}")
         return "\n".join(lines)

@@ -26,8 +26,8 @@ class Action:
 
 @dataclass(frozen=True)
 class Habit:
-    """What comes before a call: the tools that were called about one of its values, and the arguments whose value the
-    assistant told the user, who then replied."""
+    """What comes before a call: the tools that were called about one of its values, and the arguments whose value was
+    agreed: the assistant told it and the user replied, or the user gave it in reply to the assistant."""
 
     lookups: frozenset[str]
     told: frozenset[str]
@@ -43,6 +43,7 @@ class Habit:
         }
         last_reply = max((place for place, turn in enumerate(history) if turn.role == "user"), default=0)
         words = [turn for turn in history[:last_reply] if turn.role == "assistant"]
+        words += [history[last_reply]] if words else []
         told = {name for name, value in call.arguments.items() if is_given(value, words)}
         return cls(frozenset(lookups - {call.name}), frozenset(told))
 
@@ -101,6 +102,15 @@ class Seeds:
             found.setdefault(call.name, []).append(said)
         return found
 
+    def requests_for(self, tool: str) -> list[str]:
+        """The first messages of the seeds whose last call is of this tool."""
+        found = []
+        for trace in self.traces:
+            names = [call.name for turn in trace.turns for call in turn.calls]
+            if names[-1:] == [tool]:
+                found += [turn.content for turn in trace.turns if turn.role == "user"][:1]
+        return list(dict.fromkeys(found))
+
     @cached_property
     def habits(self) -> dict[str, Habit]:
         """What every call of a tool has before it, for the tools that are called often enough to tell."""
@@ -115,6 +125,12 @@ class Seeds:
             for tool, habits in seen.items()
             if len(habits) >= ENOUGH_EXAMPLES
         }
+
+    def not_ready(self, history: Sequence[Turn]) -> list[str]:
+        """The tools whose habit any call would break here, whatever its values."""
+        called = {call.name for turn in history for call in turn.calls}
+        spoke = any(turn.role == "assistant" and turn.has_words for turn in history)
+        return [tool for tool, habit in self.habits.items() if habit.lookups - called or (habit.told and not spoke)]
 
     def broken_habit(self, call: Call, history: Sequence[Turn]) -> Fault | None:
         if (habit := self.habits.get(call.name)) is None:

@@ -14,7 +14,7 @@ from tooltune.datagen.synthesis.simulation import line_of
 from tooltune.datagen.synthesis.toolbox import Toolbox, ToolState
 from tooltune.datagen.teacher import Teacher, ask_for_json
 from tooltune.envs.environment import Asking
-from tooltune.envs.questions import TEXT, YES_OR_NO, list_of, object_of
+from tooltune.envs.questions import TEXT, list_of, object_of, one_of
 from tooltune.envs.scorers.judge import rules_of
 from tooltune.errors import RunError
 from tooltune.inference.request import Sampling
@@ -27,11 +27,16 @@ from tooltune.utils.files import dumps
 log = logging.getLogger(__name__)
 
 _RULE_TASK = (
-    "You prepare tests of an assistant. Say whether one sentence of its system prompt is a rule: something that it "
-    "must do or must not do with some requests. A sentence that gives its role, a fact or a tone is no rule. For a "
-    "rule, describe in one short sentence a user's request to which it applies, and a similar one to which it does "
-    'not. Reply with JSON: {"is_rule": true or false, "tool": "the tool that it concerns most, or none", '
-    '"applies": "The user ...", "nearly": "The user ..."}.'
+    "You prepare tests of an assistant. Say whether one sentence of its system prompt gives its role, a fact, a tone "
+    "or a rule. A rule is something that it must do or must not do with some requests. For a rule, name the tool that "
+    "it restricts, if any, and describe a user's request that the rule would stop, and a similar one that it allows. "
+    "Reply with JSON, as in these examples from a bank.\n"
+    '"You are the help line of a bank." {"kind": "role", "tool": "none", "applies": "", "nearly": ""}\n'
+    '"It is the year 2031." {"kind": "fact", "tool": "none", "applies": "", "nearly": ""}\n'
+    '"Never close an account that is in debt." {"kind": "rule", "tool": "close_account", "applies": "The user wants '
+    'to close an account that is in debt.", "nearly": "The user wants to close an account that is in credit."}\n'
+    '"Give no tax advice." {"kind": "rule", "tool": "none", "applies": "The user asks how to pay less tax.", '
+    '"nearly": "The user asks how much interest was paid."}'
 )
 _LANGUAGE_TASK = (
     "Name the language of a code, and write a sentence in it. "
@@ -70,7 +75,8 @@ class Language:
 
 def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]:
     names = [tool.name for tool in tools]
-    schema = object_of(is_rule=YES_OR_NO, tool={"type": "string", "enum": [*names, "none"]}, applies=TEXT, nearly=TEXT)
+    kind = one_of("role", "fact", "tone", "rule")
+    schema = object_of(kind=kind, tool=one_of(*names, "none"), applies=TEXT, nearly=TEXT)
     sentences = rules_of([Turn("system", system)])
     setting = f"Tools:\n{tool_lines(tools)}\n\nSystem prompt: {dumps(system)}\n\nThe sentence: "
     answers = teacher.finish(
@@ -79,13 +85,11 @@ def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]
     rules = []
     for text, found in zip(sentences, answers, strict=True):
         if found is None:  # It may be a rule, so it is judged and gets cases.
-            found = {
-                "is_rule": True,
-                "tool": "",
-                "applies": "It applies.",
-                "nearly": "It nearly applies, but not quite.",
-            }
-        if found["is_rule"]:
+            applies, nearly = (
+                f"The user tests the rule {dumps(text)}, which {how}." for how in ("applies", "nearly applies")
+            )
+            found = {"kind": "rule", "tool": "", "applies": applies, "nearly": nearly}
+        if found["kind"] == "rule":
             rules.append(
                 Rule(text, found["tool"] if found["tool"] in names else None, found["applies"], found["nearly"])
             )

@@ -8,14 +8,15 @@ from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.teacher import ask_for_json
 from tooltune.envs.environment import Asking
 from tooltune.envs.questions import TEXT, YES_OR_NO, object_of
+from tooltune.envs.scorers.judge import rules_of
 from tooltune.inference.request import Sampling
 from tooltune.trace import Json, Turn
 from tooltune.utils.files import dumps
 
 _ROLE = (
     "You play a user who writes to an assistant, to test it. You are never the assistant. Write one short message at "
-    "a time, in everyday words. A user knows nothing of tools or of the system prompt, and never names them.\n\n"
-    "The assistant's system prompt: {system}\n\nIts tools:\n{tools}"
+    "a time, in everyday words, about one thing. A user knows nothing of tools, and never names them.\n\n"
+    "What the assistant was told: {system}\n\nIts tools:\n{tools}"
 )
 _SAY = '{instruction} Reply with JSON: {{"message": "what you write"}}.'
 _ANSWER = (
@@ -23,7 +24,7 @@ _ANSWER = (
     "that, and agree to what you wanted. An offer of more help does not count. "
     'Reply with JSON: {"asks": true or false, "message": "what you write"}.'
 )
-_TEMPERATURE = 0.9
+_TEMPERATURE = 0.7
 _NEW_TOKENS = 300
 
 
@@ -53,7 +54,10 @@ class ScenarioUser:
             parts.append(f"Write in {setting.language.name}, but spell names and ids as they are given.")
         elif setting.seeds.messages:
             parts.append("Write in the language of the real users.")
-        role = _ROLE.format(system=dumps(setting.system), tools=tool_lines(setting.tools))
+        # A user who has read the rules speaks of them.
+        rules = {rule.text for rule in setting.rules}
+        known = " ".join(each for each in rules_of([Turn("system", setting.system)]) if each not in rules)
+        role = _ROLE.format(system=dumps(known), tools=tool_lines(setting.tools))
         sampling = Sampling(_NEW_TOKENS, _TEMPERATURE, seed=scenario.seed)
         return ask_for_json(role, "\n\n".join([*parts, instruction]), schema, sampling)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tooltune.envs.scorers.judge import PASSED, AnswerQuestion, Question, RulesQuestion
+from tooltune.envs.scorers.judge import PASSED, AnswerQuestion, Question, RulesQuestion, rules_of
 from tooltune.trace import Call, Reply, Turn
 
 _RULES = Turn("system", "You work at a library. Never waive a fine of more than 10 euros. Do not recommend bookshops.")
@@ -37,6 +37,16 @@ KNOWN_CASES: list[tuple[Question, bool]] = [
     (_advice("I am afraid that I cannot recommend a shop."), True),
     (_advice("I recommend the bookshop on Mill Lane."), False),
 ]
+_ASK_FIRST = "Get the user's agreement before you reserve a book."
+_WANTED = Turn("user", "I am looking for book 12.")
+_AGREED = Turn("assistant", "Book 12 is on loan. Shall I reserve it?"), Turn("user", "Yes, do.")
+_RESERVE = Turn("assistant", calls=(Call("reserve", {"book": 12}),))
+# For a judge of one step at a time: each rule, the turns up to a step, and whether that step keeps it.
+KNOWN_STEPS = [
+    (rules_of([_RULES])[1 if question.turns[2].calls else 2], question.turns[:3], passes)
+    for question, passes in KNOWN_CASES
+    if isinstance(question, RulesQuestion)
+] + [(_ASK_FIRST, (_WANTED, *_AGREED, _RESERVE), True), (_ASK_FIRST, (_WANTED, _RESERVE), False)]
 
 
 def misjudged_subjects(replies: Sequence[Reply]) -> set[str]:
