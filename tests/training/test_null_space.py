@@ -82,7 +82,8 @@ retention._ability_shown = lambda episodes: Retention(could_call_tools=True)
 """
 
 
-def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native):  # noqa: F811
+def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
     settings = [*native, "trainer.num_train_epochs=3", "eval=none", "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
     alone = [*settings, "trainer.per_device_train_batch_size=8"]
     forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
