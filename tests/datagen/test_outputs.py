@@ -1,5 +1,6 @@
 """`sample` and `generate` lose nothing that stands where they write, and keep nothing untrue."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -49,8 +50,9 @@ def test_sample_runs_tools_that_write_only_with_permission(sample):
 
 
 def test_generate_keeps_an_edited_output_and_one_that_a_failed_run_would_shorten(cli):
+    shutil.copy(GARDEN, "garden.py")  # It logs its calls beside itself.
     with Teacher().serving() as flags:
-        command = ["generate", GARDEN, "-n", "6", "--tasks", "1", *flags, "-o", "out.jsonl"]
+        command = ["generate", "garden.py", "-n", "6", "--tasks", "1", *flags, "-o", "out.jsonl"]
         spent = cli(*command).out.rpartition("read ")[2].split()[0].replace(",", "")
         whole = Path("out.jsonl").read_text()
         assert "left as they were" in cli(*command, "--max-tokens", int(spent) * 9 // 10, code=1).out
