@@ -14,6 +14,7 @@ from tooltune.data_prep.pipeline import read_traces
 from tooltune.envs import bfcl
 from tooltune.errors import UsageError
 from tooltune.formats import Frame, make_format
+from tooltune.formats.arguments import typed
 from tooltune.formats.frames import format_for
 from tooltune.formats.grammar import MAX_FREE_KEYS, Constraint
 from tooltune.formats.rows import row_writer
@@ -405,3 +406,8 @@ def test_the_grammar_accepts_every_real_training_target(real_data):
         if not accepts("hybrid", each.tools, fmt.target(each.tools, [each.turns[turn]]))
     ]
     assert refused == []
+
+
+@pytest.mark.parametrize("schema", [{"type": "string"}, {"type": ["string", "null"]}, {"type": "integer"}, {}])
+def test_a_bare_argument_keeps_its_own_quotation_marks(schema):
+    assert typed('"exact phrase"', schema, {}) == '"exact phrase"'

@@ -66,9 +66,11 @@ def typed(text: str, schema: Any, root: Json) -> Any:
     except ValueError:
         return text
     kind = JSON_TYPES.get(type(value))
+    if kind in (None, "string"):  # Text is written bare, so its quotation marks are part of it.
+        return text
     # A number is read as one even where only a whole number fits, so that the mistake is scored as what it is.
     fits = kind in allowed or "string" not in allowed or (kind == "integer" and "number" in allowed)
-    return value if kind and fits else text
+    return value if fits else text
 
 
 def _allowed_kinds(schema: Any, root: Json) -> set[str]:
