@@ -3,6 +3,7 @@
 import difflib
 import errno
 import importlib.util
+import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -33,7 +34,8 @@ def first_line(error: BaseException) -> str:
 def is_disk_full(error: BaseException, folder: Path = Path()) -> bool:
     """Whether a write found no room. torch and safetensors raise errors of their own, so the disk is asked too."""
     is_told = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return is_told or shutil.disk_usage(folder).free < 2**20
+    # A read-only image has no free space either.
+    return is_told or (os.access(folder, os.W_OK) and shutil.disk_usage(folder).free < 2**20)
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -131,6 +131,9 @@ def test_a_librarys_own_error_is_put_down_to_the_disk_only_if_that_is_full(tmp_p
     usage = shutil.disk_usage(tmp_path)._replace(free=0)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert is_disk_full(error, tmp_path)
+    assert not is_disk_full(error, tmp_path / "gone")
+    monkeypatch.setattr(os, "access", lambda *_: False)  # As on a read-only image.
+    assert not is_disk_full(error, tmp_path)
 
 
 def test_a_full_disk_gives_one_message_and_a_run_that_resumes(cli, short, monkeypatch):
