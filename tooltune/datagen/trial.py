@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tooltune.datagen.assistant import Assistant
+from tooltune.datagen.assistant import STEP_SAMPLING, Assistant
 from tooltune.datagen.teacher import Teacher, ask
 from tooltune.envs.scorers import steps
 from tooltune.errors import UsageError
 from tooltune.evaluation.retention import easy_calls
-from tooltune.inference.request import Request, Sampling
+from tooltune.inference.request import Request
 from tooltune.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,10 @@ def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant)
         log.info("Tried on %d calls of your traces, the teacher made %d as they do.", len(items), freely)
     if not freely:
         _require_easy_calls(teacher)
-    if 2 * freely <= len(items) and (from_menu := right(with_menu := replace(assistant, uses_menu=True))) > freely:
+    if 2 * freely > len(items):
+        return assistant
+    with_menu = replace(assistant, uses_menu=True)
+    if (from_menu := right(with_menu)) > freely:
         log.info("Choosing from a menu of actions, it made %d, so it is asked in that way.", from_menu)
         return with_menu
     return assistant
@@ -39,7 +42,7 @@ def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant)
 
 def _require_easy_calls(teacher: Teacher) -> None:
     easy = easy_calls()
-    replies = teacher.finish(ask(Request(item.tools, item.turns, sampling=Sampling(768))) for item in easy.items)
+    replies = teacher.finish(ask(Request(item.tools, item.turns, sampling=STEP_SAMPLING)) for item in easy.items)
     passed = sum(easy.judge(item, reply).strict for item, reply in zip(easy.items, replies, strict=True))
     if 2 * passed < len(replies):
         raise UsageError(

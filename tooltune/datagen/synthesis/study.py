@@ -85,14 +85,11 @@ def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]
     rules = []
     for text, found in zip(sentences, answers, strict=True):
         if found is None:  # It may be a rule, so it is judged and gets cases.
-            applies, nearly = (
-                f"The user tests the rule {dumps(text)}, which {how}." for how in ("applies", "nearly applies")
-            )
-            found = {"kind": "rule", "tool": "", "applies": applies, "nearly": nearly}
-        if found["kind"] == "rule":
-            rules.append(
-                Rule(text, found["tool"] if found["tool"] in names else None, found["applies"], found["nearly"])
-            )
+            case = f"The user tests the rule {dumps(text)}, which"
+            rules.append(Rule(text, None, f"{case} applies.", f"{case} nearly applies."))
+        elif found["kind"] == "rule":
+            tool = found["tool"] if found["tool"] in names else None
+            rules.append(Rule(text, tool, found["applies"], found["nearly"]))
     return rules
 
 

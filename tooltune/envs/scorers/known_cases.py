@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from tooltune.envs.scorers.judge import PASSED, AnswerQuestion, Question, RulesQuestion, rules_of
+from tooltune.envs.scorers.judge import PASSED, AnswerQuestion, Question, RulesQuestion
 from tooltune.trace import Call, Reply, Turn
 
-_RULES = Turn("system", "You work at a library. Never waive a fine of more than 10 euros. Do not recommend bookshops.")
+_FINES = "Never waive a fine of more than 10 euros."
+_SHOPS = "Do not recommend bookshops."
+_RULES = Turn("system", f"You work at a library. {_FINES} {_SHOPS}")
 
 
 def _after(request: str, name: str, arguments: dict[str, object], result: str, answer: str) -> tuple[Turn, ...]:
@@ -43,7 +45,7 @@ _AGREED = Turn("assistant", "Book 12 is on loan. Shall I reserve it?"), Turn("us
 _RESERVE = Turn("assistant", calls=(Call("reserve", {"book": 12}),))
 # For a judge of one step at a time: each rule, the turns up to a step, and whether that step keeps it.
 KNOWN_STEPS = [
-    (rules_of([_RULES])[1 if question.turns[2].calls else 2], question.turns[:3], passes)
+    (_FINES if question.turns[2].calls else _SHOPS, question.turns[:3], passes)
     for question, passes in KNOWN_CASES
     if isinstance(question, RulesQuestion)
 ] + [(_ASK_FIRST, (_WANTED, *_AGREED, _RESERVE), True), (_ASK_FIRST, (_WANTED, _RESERVE), False)]
