@@ -41,3 +41,26 @@ def test_a_large_loss_past_the_context_is_an_error_unless_the_user_set_the_limit
     settings = ["train", *quick, f"model.name={base}", "data.path=in.jsonl", "trainer.max_steps=1", "eval=none"]
     assert lost in cli(*settings, code=2).err and not Path("runs").exists()
     assert "too_long" in cli(*settings, "trainer.max_length=512").err
+
+
+def small_talk(count):
+    return [trace([], user(f"Hello {number}"), Turn("assistant", "Hello.")) for number in range(count)]
+
+
+def test_logs_without_their_tools_are_refused_and_train_with_them(cli, quick):
+    tiny.write("in.jsonl", [*small_talk(2), *(trace([], user(f"Oslo, day {day}?"), OSLO) for day in range(6))])
+    settings = ["train", *quick, "data.path=in.jsonl", "trainer.max_steps=1", "eval=none"]
+    error = cli(*settings, code=2).err
+    assert "6 of 8 records make calls, but list no tools" in error and "data.tools=FILE" in error
+    assert not Path("runs").exists()
+    Path("tools.json").write_text(json.dumps([{"name": WEATHER.name, "parameters": WEATHER.parameters}]))
+    cli(*settings, "data.tools=tools.json", "output_dir=run")
+    assert json.loads(Path("run/data_report.json").read_text())["kept"] == 8
+
+
+def test_data_that_loses_every_call_is_refused_but_data_with_no_call_is_not(cli, quick):
+    settings = ["train", *quick, "data.path=in.jsonl", "trainer.max_steps=1", "eval=none"]
+    tiny.write("in.jsonl", [*small_talk(2), trace([WEATHER], user("Oslo?"), calls(("forecast", {})))])
+    assert "Every call was dropped. The reasons are unknown_tool (1)" in cli(*settings, code=2).err
+    tiny.write("in.jsonl", small_talk(2))
+    assert "No call survived" in cli(*settings).err

@@ -131,6 +131,8 @@ def _prepare(config: Config, sources: list[Source], setup: Setup, rejects: IO[st
     data = encode_sources(sources, options, encoding, config.seed, config.eval.bfcl_dir, rejects)
     if setup.args.max_length is None:  # A limit that the user set is meant to drop what passes it.
         _refuse_large_loss(data.too_long, encoding.max_length)
+    if data.lost_calls and not config.resume:
+        raise UsageError(f"What is left of the data would teach the model not to call tools. {data.lost_calls}")
     if not data.dataset:
         raise UsageError("Every record that was kept went to validation. Lower data.validation.")
     data.report["tokens"] = preview.token_figures(data.dataset)

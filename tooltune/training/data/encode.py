@@ -10,7 +10,7 @@ import numpy as np
 
 from tooltune.config import DataConfig
 from tooltune.data_prep.audit import StepCounts, data_report
-from tooltune.data_prep.ledger import Draft, Ledger
+from tooltune.data_prep.ledger import MENDS, Draft, Ledger
 from tooltune.data_prep.pipeline import TODAYS_RULES, ReadingRules, prepare
 from tooltune.data_prep.sources import Source
 from tooltune.envs import bfcl
@@ -68,7 +68,10 @@ class TooLong:
 
 @dataclass
 class Prepared:
-    """`queries` holds the `request_keys` of the traces trained on, and `samples` some traces that show their tools."""
+    """`queries` holds the `request_keys` of the traces trained on, and `samples` some traces that show their tools.
+
+    `lost_calls` says why the rest would not teach the calls of the data, if that is so.
+    """
 
     dataset: list[Example]
     held_out: list[Trace]
@@ -76,6 +79,7 @@ class Prepared:
     queries: set[str]
     samples: list[Trace]
     too_long: TooLong
+    lost_calls: str | None
 
 
 def describe_inputs(sources: list[Source]) -> list[Json]:
@@ -116,7 +120,18 @@ def encode_sources(
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
     queries = {key for trace in kept for key in request_keys(trace.turns)}
-    return Prepared(dataset, held_out, report, queries, _samples(kept), too_long)
+    return Prepared(dataset, held_out, report, queries, _samples(kept), too_long, _lost_calls(ledger))
+
+
+def _lost_calls(ledger: Ledger) -> str | None:
+    """Records with no call need no tool list and seldom have a fault, so they are what such a loss leaves."""
+    unlisted = ledger.dropped["no_tool_list"]
+    if unlisted > _LARGE_LOSS * (unlisted + ledger.kept + ledger.dropped["over_limit"]):
+        return f"{unlisted} of {ledger.read} records make calls, but list no tools. {MENDS['no_tool_list']}"
+    if ledger.call_steps_dropped and not ledger.call_steps:
+        reasons = ", ".join(f"{reason} ({count})" for reason, count in (ledger.dropped | ledger.steps_dropped).items())
+        return f"Every call was dropped. The reasons are {reasons}; `tooltune inspect` shows an example of each."
+    return None
 
 
 def _as_traces(
