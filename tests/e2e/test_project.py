@@ -46,7 +46,7 @@ def test_every_recipe_and_config_composes(cli, word):
         command, kind = "study", StudyRun
     config = checked(kind, yaml.safe_load(cli(command, word, "--cfg", "job").out))
     if command == "study":
-        assert plan.findings(config, [label for arm in plan.arms(config) for label in arm.scorings])
+        assert plan.findings(config, plan.scorings(plan.arms(config)))
     assert trainer_args(config).trl.learning_rate > 0 and lora_config(config.lora, config.model).r > 0
     assert config != kind() or word.partition("=")[2] in ("default", "bfcl", "none", "auto", "granite-4.0-350m")
 

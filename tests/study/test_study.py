@@ -73,6 +73,11 @@ def test_a_study_goes_on_and_refuses_changed_settings(cli, recipe):
         ({"arms": {"a": {"target": "hybrid"}}}, "In study.arms.a: target is a section"),
         ({"arms": {"a": {"eval": "none"}}}, "In study.arms.a: eval is a section"),
         ({"arms": {"a": {"eval": {"limit": 3}}}}, "the same items"),
+        ({"scorings": {"both": {"path": "synth:traces:2"}}}, "one benchmark"),
+        (
+            {"scorings": {"a": {}, "b": {"limit": 3}}, "findings": {"f": {"better": "tuned/a", "than": "base/b"}}},
+            "differ in eval.limit",
+        ),
         ({"arms": {"../a": {}}}, "names a folder"),
         ({"scorings": {"free": {"guide": "json"}}}, "Did you mean guided"),
         ({"findings": {"f": {"better": "tune", "than": "base"}}}, "Did you mean tuned"),
@@ -98,6 +103,17 @@ def test_the_format_study_runs_by_overrides(cli, model):
     assert out.count("cannot be told.") == len(summary["findings"]) == 7
     assert "remedy" in Path("out/report.html").read_text()
     assert "tooltune study format-study" in cli("train", "format-study", code=2).err
+
+
+def test_the_study_of_the_defaults_scores_the_job_and_what_was_kept(cli, model, lessons):
+    files = [f"data.path={lessons}", f"study.scorings.job.path={lessons}", "data.decontaminate=false"]
+    small = ["trainer.max_steps=1", "eval.limit=1", "eval.max_new_tokens=4", "output_dir=out"]
+    out = cli("study", "retention-study", f"model.name={model}", *files, *small).out
+    summary = json.loads(Path("out/study.json").read_text())
+    assert summary["scores"]["default/job"]["benchmark"] == "own traces"
+    assert "irrelevance" in summary["scores"]["default/general"]["categories"]
+    assert list(summary["findings"]["null-space-keeps-restraint"]["comparisons"]) == ["irrelevance"]
+    assert out.count("commonest errors") == 2
 
 
 def test_two_ranks_run_a_study(recipe):

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tooltune.config import AUTO, Config, StudyRun, checked
+from tooltune.config import AUTO, Config, EvalConfig, StudyRun, checked
 from tooltune.errors import UsageError, did_you_mean
 from tooltune.settings import merged
 from tooltune.trace import Json
 
-# Arms that differed in these would not be scored on the same items.
-_SAME_FOR_ALL = ("categories", "limit", "split", "bfcl_dir", "path", "tasks", "tools", "attempts")
+# The `eval.*` settings that say which items are scored.
+_ITEM_KEYS = ("categories", "limit", "split", "bfcl_dir", "path", "tasks", "tools", "attempts")
 
 
 @dataclass(frozen=True)
@@ -41,11 +41,8 @@ def arms(config: StudyRun) -> list[Arm]:
         raise UsageError("The study has no arms. Name a recipe: `tooltune recipes format-study` prints one.")
     if config.resume or config.dry_run or not config.eval.enabled:
         raise UsageError("A study takes no resume, dry_run or eval=none. To go on, repeat it with its output_dir.")
-    benchmarks = [config.eval.categories, config.eval.path, config.eval.tasks]
-    if config.data.validation not in (0, AUTO) or sum(map(bool, benchmarks)) > 1:
-        raise UsageError(
-            "A study scores one benchmark. Give eval.categories, eval.path or eval.tasks, and no data.validation."
-        )
+    if config.data.validation not in (0, AUTO):
+        raise UsageError("A study holds no data out. Leave data.validation out, and name a file as eval.path.")
     common = {key: value for key, value in dataclasses.asdict(config).items() if key != "study"}
     scorings = {name: _mapping(f"scorings.{name}", each) for name, each in config.study.scorings.items()}
     return [_arm(name, _mapping(f"arms.{name}", each), common, scorings) for name, each in config.study.arms.items()]
@@ -65,6 +62,8 @@ def _arm(name: str, settings: Json, common: Json, scorings: dict[str, Json]) -> 
     if not isinstance(trained, bool):
         raise UsageError(f"study.arms.{name}.train={trained} is not true or false. Give one of those.")
     config = _over(common, settings, f"arms.{name}")
+    if key := _other_items(config.eval, checked(Config, common).eval):
+        raise UsageError(f"study.arms.{name} changes eval.{key}, but all arms need the same items. Set it at the top.")
     config.data.path = _listed(config.data.path) + _listed(more_data)
     scored = {
         f"{name}/{scoring}": _over(dataclasses.asdict(config), {"eval": changes}, f"scorings.{scoring}")
@@ -79,17 +78,24 @@ def _listed(value: Any) -> list[Any]:
 
 def _over(settings: Json, changes: Json, where: str) -> Config:
     try:
-        config = checked(Config, merged(settings, changes))
+        return checked(Config, merged(settings, changes))
     except UsageError as error:
         raise UsageError(f"In study.{where}: {error}") from error
-    for key in _SAME_FOR_ALL:
-        if getattr(config.eval, key) != settings["eval"][key]:
-            raise UsageError(f"study.{where} changes eval.{key}, but all arms need the same items. Set it at the top.")
-    return config
 
 
-def findings(config: StudyRun, labels: list[str]) -> list[Finding]:
-    """The study's claims. `labels` are the evaluations that they may name."""
+def _other_items(one: EvalConfig, other: EvalConfig) -> str | None:
+    """A key by which the two ask for different items."""
+    return next((key for key in _ITEM_KEYS if getattr(one, key) != getattr(other, key)), None)
+
+
+def scorings(arms: list[Arm]) -> dict[str, EvalConfig]:
+    """Every evaluation of the study, by its label."""
+    return {label: scoring.eval for arm in arms for label, scoring in arm.scorings.items()}
+
+
+def findings(config: StudyRun, scored: Mapping[str, EvalConfig]) -> list[Finding]:
+    """The study's claims. `scored` are the evaluations that they may name."""
+    labels = list(scored)
     found = []
     for name, value in config.study.findings.items():
         given = _mapping(f"findings.{name}", value)
@@ -99,5 +105,7 @@ def findings(config: StudyRun, labels: list[str]) -> list[Finding]:
             if label not in labels:
                 hint = did_you_mean(str(label), labels) or f" Use: {', '.join(labels)}."
                 raise UsageError(f"study.findings.{name} names {label}, which is not scored.{hint}")
+        if key := _other_items(scored[given["better"]], scored[given["than"]]):
+            raise UsageError(f"study.findings.{name} compares scorings that differ in eval.{key}. Give the same items.")
         found.append(Finding(name, given["better"], given["than"], _listed(given.get("categories") or [])))
     return found

@@ -33,10 +33,10 @@ SUMMARY = "study.json"
 def study(config: StudyRun) -> None:
     ranks = launch.current()
     arms = plan.arms(config)
-    labels = [label for arm in arms for label in arm.scorings]
-    claims = plan.findings(config, labels)
+    scorings = plan.scorings(arms)
+    claims = plan.findings(config, scorings)
     ranks.once(lambda: _check_arms(arms))
-    findings = ranks.once(lambda: [_with_scored_categories(finding, config.eval) for finding in claims])
+    findings = ranks.once(lambda: [_with_scored_categories(each, scorings[each.better]) for each in claims])
     folder = ranks.once(lambda: _open(config.output_dir))
     log.info("The study's folder is %s. To go on after a stop, add output_dir=%s.", folder, folder)
 
@@ -66,7 +66,10 @@ def _check_arms(arms: list[plan.Arm]) -> None:
         for scoring in arm.scorings.values():
             suite = Suite(scoring.eval, on_cpu=True, tools=scoring.data.tools)
             if len(suite.benchmarks(scoring.eval.split)) > 1:
-                raise UsageError("A study scores one benchmark. Give single-turn or multi-turn categories, not both.")
+                raise UsageError(
+                    "A scoring has one benchmark: eval.path, eval.tasks, or single-turn or multi-turn eval.categories. "
+                    "Give each its own entry in study.scorings."
+                )
             Evaluator(scoring.eval, launch.Ranks())
 
 
@@ -108,7 +111,12 @@ def _report(folder: Path, arms: list[plan.Arm], records: dict[str, EvalRecord], 
     scores = {label: record.to_json() for label, record in records.items()}
     write_json(folder / SUMMARY, {"format_version": FORMAT_VERSION, "scores": scores, "findings": findings})
     html.write([Run.open(folder / arm.name) for arm in arms], folder / "report.html")
-    _show_scores(records)
+    by_items: dict[object, dict[str, EvalRecord]] = {}
+    for label, record in records.items():
+        sizes = [(category, counts.items) for category, counts in record.categories.items()]
+        by_items.setdefault((record.benchmark, *sizes), {})[label] = record
+    for group in by_items.values():
+        _show_scores(group)
     for name, finding in findings.items():
         _show_finding(name, finding)
     print(f"Results: {folder / SUMMARY}. Report: {folder / 'report.html'}")
