@@ -21,10 +21,12 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from tooltune.errors import UsageError
 from tooltune.ranks import Ranks
 from tooltune.training.data.datum import Datum
+from tooltune.utils import progress
 from tooltune.utils.files import atomic_file
 
 FILE = "null-space.safetensors"
 
+_DOING = "Finding the null space"
 _MOST_TOKENS = 1024
 # A narrow layer gives up no more than this share of its directions.
 _LARGEST_SHARE = 1 / 8
@@ -52,7 +54,8 @@ class NullSpace(TrainerCallback):
         file = folder / FILE
         if is_untrained:
             inputs = self._inputs(device)  # On every rank, since they may hold the model between them.
-            ranks.once(lambda: _save(file, {name: self._main_directions(rows) for name, rows in inputs.items()}))
+            layers = progress.shown(inputs.items(), _DOING, "layers", len(inputs))
+            ranks.once(lambda: _save(file, {name: self._main_directions(rows) for name, rows in layers}))
         if not ranks.once(file.exists):
             raise UsageError(f"{file} is missing, and the run cannot go on without it. Restore it from a copy.")
         self._directions = {name: each.to(device) for name, each in ranks.each(lambda: load_file(file)).items()}
@@ -100,7 +103,7 @@ class NullSpace(TrainerCallback):
         with ExitStack() as hooks:
             for name, layer in self._layers().items():
                 hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
-            for datum in self._decisions.conversations:
+            for datum in progress.shown(self._decisions.conversations, _DOING, "conversations"):
                 ids = torch.from_numpy(datum.inputs[None]).to(device, torch.long)
                 places = torch.from_numpy(np.flatnonzero(datum.predicts)).to(device)
                 logits = self._model(input_ids=ids, use_cache=False, logits_to_keep=places).logits[0].float()

@@ -92,11 +92,13 @@ class _InParts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        result, log_sums, query, *states = ctx.saved_tensors
+        dtype = grad.dtype
+        # In bf16 the kernel compiles its products for each new shape, which takes far longer than a short part does.
+        grad, result, log_sums, query, *states = (each.float() for each in (grad, *ctx.saved_tensors))
         key_heads = states[0].shape[1]
         grad, output = (_grouped(each.transpose(1, 2), key_heads) for each in (grad, result))
         grouped = _grouped(query, key_heads)
-        query_grad = torch.zeros_like(output, dtype=torch.float32)
+        query_grad = torch.zeros_like(output)
         state_grads = [torch.empty_like(each) for each in states]  # Every key is in exactly one part.
         key_grads, value_grads = state_grads[: len(states) // 2], state_grads[len(states) // 2 :]
         for part in ctx.parts:
@@ -113,4 +115,4 @@ class _InParts(torch.autograd.Function):
             query_grad[:, :, part.queries] += of_query
             key_grads[part.piece][0, :, part.keys] = of_keys.sum(0)
             value_grads[part.piece][0, :, part.keys] = of_values.sum(0)
-        return None, None, _by_token(query_grad).transpose(1, 2).to(query.dtype), *state_grads
+        return None, None, *(each.to(dtype) for each in (_by_token(query_grad).transpose(1, 2), *state_grads))
