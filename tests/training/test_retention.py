@@ -17,6 +17,8 @@ from tooltune.evaluation import retention
 from tooltune.evaluation.conventions import answered_by_a_call
 from tooltune.inference.local import LocalPolicy
 from tooltune.trace import Call, Reply
+from tooltune.training.job import Setup
+from tooltune.training.scoring import RunScorer
 from tooltune.utils.similarity import words
 
 
@@ -73,6 +75,42 @@ def test_a_clear_loss_is_told_in_the_last_lines_the_report_and_the_card(cli, sho
     metrics = tiny.metrics("run")
     tasks = next(each for each in metrics["evals"] if each["name"] == "tasks-epoch-1")["categories"]["tasks"]
     assert metrics["best"]["score"] == tasks["strict"] / tasks["total"]
+
+
+@pytest.mark.parametrize(
+    ("scores", "harmed", "kept", "passed_over"),
+    [
+        ([0.5, 0.6, 0.7, 0.9], [3, 4], 2, 4),
+        ([0.5, 0.6, 0.9, 0.7], [], 3, None),
+        ([0.5, 0.6, 0.7, 0.9], [2, 3, 4], 4, None),
+        ([0, 0, 0, 0.9], [4], 4, None),
+    ],
+)
+def test_an_epoch_with_a_clear_loss_gives_way_to_a_runner_up(
+    cli, short, able, monkeypatch, scores, harmed, kept, passed_over
+):
+    score_epoch, spec = RunScorer.score_epoch, Setup.spec
+
+    def scored(scorer, model, epoch, update):
+        real = score_epoch(scorer, model, epoch, update)
+        return scores[epoch - 1] if epoch else real
+
+    def loaded(setup, adapter=None):
+        able.forgets = bool(adapter) and epoch_in(adapter) in harmed
+        return spec(setup, adapter)
+
+    def epoch_in(adapter):
+        return json.loads(Path(adapter, "tooltune.json").read_text())["epoch"]
+
+    monkeypatch.setattr(RunScorer, "score_epoch", scored)
+    monkeypatch.setattr(Setup, "spec", loaded)
+    for command in ([*short, "trainer.num_train_epochs=4", "data.replay=0", "output_dir=run"], ["train", "resume=run"]):
+        said = cli(*command).out
+        assert epoch_in("run/adapter") == tiny.metrics("run")["best"]["epoch"] == kept
+        assert tiny.metrics("run")["score"] == scores[kept - 1]
+        assert list(map(epoch_in, Path("run/epochs").glob("*"))) == ([passed_over] if passed_over else [])
+        assert ("Tuning did clear harm" in said) == (kept in harmed)
+        assert (f"Epoch {passed_over} scored best" in said) == bool(passed_over)
 
 
 def test_replay_adds_only_checked_replies_and_a_resume_or_a_second_run_asks_for_little(cli, short, able):

@@ -8,9 +8,11 @@ def describe(record: RunRecord) -> str:
     if record.retention is None or record.retention.losses is None:
         return ""
     if not record.retention.losses:
-        return (
-            "The retention check found no clear loss. It is a small sample, so a loss of a few points would not show."
-        )
+        found = "The retention check found no clear loss."
+        if (best := record.retention.passed_over) and record.best:
+            found = f"Epoch {best.epoch} scored best, but did clear harm to what the starting model could do. "
+            found += f"Epoch {record.best.epoch} is kept, in which the retention check found no clear loss."
+        return f"{found} It is a small sample, so a loss of a few points would not show."
     losses = "; ".join(
         f"{loss.category} from {loss.before} to {loss.after} of {loss.items}" for loss in record.retention.losses
     )

@@ -139,6 +139,14 @@ class Loss(StoredRecord):
     items: int
 
 
+class BestEpoch(StoredRecord):
+    """The epoch that is kept in adapter/, or one that may be. It has no score if none was measured."""
+
+    epoch: int
+    update: int = Field(validation_alias="step", serialization_alias="step")
+    score: float | None
+
+
 class Retention(StoredRecord):
     """`losses` is None until both models have been checked, and if the starting model cannot call tools."""
 
@@ -146,14 +154,10 @@ class Retention(StoredRecord):
     # Whether it thinks before it replies, and so needs room for that.
     thinks: bool = False
     losses: tuple[Loss, ...] | None = None
-
-
-class BestEpoch(StoredRecord):
-    """The epoch that is kept in adapter/. It has no score if none was measured."""
-
-    epoch: int
-    update: int = Field(validation_alias="step", serialization_alias="step")
-    score: float | None
+    # The epochs among which the check is yet to choose, best first. None where it has no say.
+    finalists: tuple[BestEpoch, ...] | None = None
+    # The epoch with the best score, if it had a clear loss and another was kept.
+    passed_over: BestEpoch | None = None
 
 
 class Schedule(StoredRecord):

@@ -16,6 +16,7 @@ from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import pinned
 from tooltune.store.records import BestEpoch, LossPoint, ScoringFailure
 from tooltune.trace import Json
+from tooltune.training import finalists
 from tooltune.training.job import Job
 from tooltune.training.scoring import RunScorer
 from tooltune.training.trainer import TreeTrainer
@@ -109,11 +110,25 @@ class EvalCallback(TrainerCallback):
         keeps_last = self._scorer is not None and self._scorer.keeps_last
         if keeps_last and score is None and self._record.best:
             score = self._record.best.score  # The last that was measured, so that a sweep can still rank the run.
+        this = BestEpoch(epoch=epoch, update=update, score=score)
         if epoch > 0 and (keeps_last or self._beats_the_best(score)):
-            self._save_adapter(epoch, update)
-            self._record.best = BestEpoch(epoch=epoch, update=update, score=score)
+            self._save_adapter(self._job.run.adapter, this)
+            self._record.best = this
+        if epoch > 0 and not keeps_last and score is not None:
+            self._offer_as_finalist(this)
         self._record.epochs_closed = epoch
         self._save_record()
+
+    def _offer_as_finalist(self, this: BestEpoch) -> None:
+        run = self._job.run
+        found = self._record.retention
+        if found is None or found.finalists is None:
+            return
+        earlier = found.finalists
+        self._ranks.once(lambda: finalists.remove_all_but(run, earlier))
+        if this in (best := finalists.with_another(earlier, this)):
+            self._save_adapter(finalists.folder_of(run, this), this)
+        found.finalists = best
 
     def _beats_the_best(self, score: float | None) -> bool:
         """A tie goes to the later epoch, and so does a choice between epochs that have no score."""
@@ -135,13 +150,12 @@ class EvalCallback(TrainerCallback):
             self._record.scoring_failures += (ScoringFailure(epoch=epoch, error=first_line(error)),)
             return None
 
-    def _save_adapter(self, epoch: int, update: int) -> None:
+    def _save_adapter(self, folder: Path, this: BestEpoch) -> None:
         """Written out of sight and then renamed, so that an adapter is whole or absent."""
-        folder = self._job.run.adapter
         partial = folder.with_name(f".{folder.name}.partial")
         self._ranks.once(lambda: shutil.rmtree(partial, ignore_errors=True))
         self._trainer.save_model(str(partial), _internal_call=True)
-        self._ranks.once(lambda: self._describe_adapter(partial, epoch, update))
+        self._ranks.once(lambda: self._describe_adapter(partial, this.epoch, this.update))
         self._ranks.once(lambda: replace_folder(partial, folder))
 
     def _describe_adapter(self, folder: Path, epoch: int, update: int) -> None:

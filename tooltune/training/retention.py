@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 from tooltune.config import AUTO, Config, EvalConfig, TargetConfig
 from tooltune.envs.environment import single_step_tasks
@@ -19,9 +20,9 @@ from tooltune.inference.adapters import ModelSpec
 from tooltune.inference.pretrained import pinned
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.reporting import tables
-from tooltune.store.records import EvalRecord, Retention
+from tooltune.store.records import BestEpoch, EvalRecord, Loss, Retention, Stage
 from tooltune.trace import Trace
-from tooltune.training import replay
+from tooltune.training import finalists, replay
 from tooltune.training.data.datum import Example
 from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job, Setup, release_memory
@@ -113,21 +114,42 @@ class RetentionGuard:
         return Replayed(examples)
 
     def after_training(self) -> None:
-        """Checks the best epoch as it was saved, and puts what it lost into the run's record."""
+        """Checks the best epoch as it was saved. If that has a clear loss and a runner-up has none, keeps that one."""
+        ranks = self._job.ranks
         run = self._job.run
         found = run.record.retention
-        if not (self._is_checked and found and found.could_call_tools and run.record.best):
+        if not (found and found.could_call_tools and run.record.best):
             return
-        snapshot = Snapshot(run.record.best.epoch, run.record.best.update)
-        spec = self._job.setup.spec(run.adapter)
-        if not self._check("best", spec, self._source(spec), snapshot):
-            return
+        if self._is_checked and not found.passed_over:
+            found.losses = self._losses("best", run.adapter, run.record.best)
+            if found.losses and (unharmed := self._unharmed_runner_up(found.finalists or ())):
+                found.passed_over, run.record.best, found.losses = run.record.best, unharmed, ()
+                ranks.once(run.save)
+            if ranks.main and found.losses is not None:
+                tables.show_scores([record for record in run.record.evals if record.benchmark == retention.NAME])
+        if found.finalists:
+            ranks.once(lambda: finalists.settle(run))
+            found.finalists = ()
+
+    def _unharmed_runner_up(self, ranked: Sequence[BestEpoch]) -> BestEpoch | None:
+        """An epoch that is no better at the job than the starting model is not worth keeping."""
+        run = self._job.run
+        untuned = next((each.score for each in run.record.evals if each.stage is Stage.EPOCH and each.epoch == 0), 0)
+        for each in ranked[1:]:
+            gains = (each.score or 0) > untuned
+            if gains and self._losses(f"epoch-{each.epoch}", finalists.folder_of(run, each), each) == ():
+                return each
+        return None
+
+    def _losses(self, side: str, adapter: Path, epoch: BestEpoch) -> tuple[Loss, ...] | None:
+        """None if either model could not be checked."""
+        job = self._job
+        spec = job.setup.spec(adapter)
+        if not self._check(side, spec, self._source(spec), Snapshot(epoch.epoch, epoch.update)):
+            return None
         release_memory()
-        sides = self._job.ranks.once(lambda: [read_verdicts(run.eval_folder(_name(side))) for side in ("base", "best")])
-        if all(sides):
-            found.losses = retention.clear_losses(*sides)
-        if self._job.ranks.main:
-            tables.show_scores([record for record in run.record.evals if record.benchmark == retention.NAME])
+        both = job.ranks.once(lambda: [read_verdicts(job.run.eval_folder(_name(each))) for each in ("base", side)])
+        return retention.clear_losses(*both) if all(both) else None
 
     def _source(self, spec: ModelSpec) -> PolicySource:
         return policy_source(self._job, spec, self._config.eval.batch_size)
@@ -141,6 +163,8 @@ class RetentionGuard:
             with source.open() as policy:
                 episodes = list(rollout(policy, single_step_tasks(retention.easy_calls()), 1, 1, Prompting(sampling)))
             record.retention = self._job.ranks.once(lambda: _ability_shown(episodes))
+            if self._is_checked and record.retention.could_call_tools:
+                record.retention.finalists = ()
             self._job.ranks.once(self._job.run.save)
         return record.retention
 

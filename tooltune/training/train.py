@@ -25,7 +25,7 @@ from tooltune.reporting import data_tables, outcome, retention
 from tooltune.store.records import InputRecord, RunRecord, Schedule
 from tooltune.store.runs import Claim, Run
 from tooltune.trace import Trace
-from tooltune.training import estimate, kept_rows, replay, resume, schedule
+from tooltune.training import estimate, finalists, kept_rows, replay, resume, schedule
 from tooltune.training.data import preview
 from tooltune.training.data.batching import Extras, Updates
 from tooltune.training.data.datum import Example, datums_of
@@ -101,13 +101,13 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
     fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras, general=general)
     release_memory()
+    guard.after_training()  # It may choose another epoch, so it comes before the adapter's other scores.
 
     if scorer and config.method == "sft":
         scorer.score_fit(data.samples)
         release_memory()
     if scorer and config.eval.final and config.eval.split != "dev":
         scorer.score_final(config.eval.split)
-    guard.after_training()
 
 
 def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:
@@ -209,6 +209,8 @@ def _show_outcome(run: Run) -> None:
     for line in outcome.describe(run.record):
         print(line)
     print(f"Next: tooltune export {shlex.quote(str(run.path))} -o my-model --gguf q8_0")
+    if run.record.retention and (passed_over := run.record.retention.passed_over):
+        print(f"Epoch {passed_over.epoch}, which was passed over, is in {finalists.folder_of(run, passed_over)}.")
     if found := retention.describe(run.record):
         print(found)
 
