@@ -91,6 +91,8 @@ class DataConfig:
     validation: Any = 0.0
     hold_out_tools: bool = False
     replay: Any = 0.0
+    # In SFT, the weight of the token at which a reply becomes a call or words. Every other label has 1.
+    decision_weight: Any = AUTO
     filters: Filters = field(default_factory=Filters)
     augment: Augment = field(default_factory=Augment)
 
@@ -98,6 +100,8 @@ class DataConfig:
         _positive(data__limit=self.limit)
         _share_or_auto("data.validation", self.validation)
         _share_or_auto("data.replay", self.replay)
+        is_weight = type(self.decision_weight) in (int, float) and self.decision_weight > 0
+        _check(is_weight or self.decision_weight == AUTO, "data.decision_weight must be auto, or a number above 0.")
 
 
 @dataclass

@@ -29,6 +29,12 @@ _OPENINGS = [
     "I just came to say hello.",
     "Do you like your job?",
 ]
+_CHATTER = [
+    *_OPENINGS,
+    *("hi", "Hiya!", "Good afternoon.", "Evening!", "Greetings", "yo", "Hello again, it's me.", "Anybody home?"),
+    *("How is your day going?", "You must be busy today.", "Lovely weather, isn't it?", "I'm so tired today."),
+    *("Is this a robot?", "What should I call you?", "Pleased to talk to you.", "Sorry, one moment.", "Happy Friday!"),
+]
 # Questions that touch on a tool's subject, and that it cannot answer.
 _ABOUT_A_THING = [
     "Who first thought of {}?",
@@ -71,8 +77,11 @@ def answered_rounds(own: Sequence[Trace], seed: int) -> Iterator[list[Trace]]:
             rng = Random(f"{OFF_TOPIC}:{seed}:{name}")
             variant = Variant(rng.choice(entries()), rng)
             host = traces[-1]
-            turns = (*host.system, Turn("user", sentence(variant.request(variant.values()), rng)), _NO_CALL)
-            traces.append(Trace(f"replay-{name}-{len(traces)}-{OFF_TOPIC}", host.tools, turns))
+            # They share the tokens of the user's tools, so each costs little.
+            said = {OFF_TOPIC: sentence(variant.request(variant.values()), rng), "small_talk": rng.choice(_CHATTER)}
+            for kind, words_said in said.items():
+                turns = (*host.system, Turn("user", words_said), _NO_CALL)
+                traces.append(Trace(f"replay-{name}-{len(traces)}-{kind}", host.tools, turns))
         yield [_with_words(trace) for trace in traces]
 
 

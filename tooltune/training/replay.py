@@ -27,6 +27,7 @@ from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS
 from tooltune.inference.request import PolicySource, Sampling
 from tooltune.trace import Trace
 from tooltune.training.data.datum import Datum, Example, datums_of
+from tooltune.training.data.decisions import reply_starts
 from tooltune.training.data.encode import Encoding, encode_traces
 from tooltune.training.job import Job
 from tooltune.training.null_space import Decisions
@@ -39,6 +40,7 @@ FILE = "replay.jsonl"
 _ASKED_FOR_EACH = 1.5
 NEW_TOKENS = 160
 _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "missing"}
+_OVER_OWN_TOOLS = (_ENDS_OF_IDS[THANKS], _ENDS_OF_IDS[SMALL_TALK], OFF_TOPIC)
 # A round is about eight requests over one tool list.
 _TRACES_FOR_A_ROUND = 8
 _USES_OF_A_ROUND = 2
@@ -71,25 +73,29 @@ def known_replay(job: Job, own: Sequence[Trace], rounds: int, encoding: Encoding
     return [_as_round(list(members), opening) for _, members in groupby(encoded, key=lambda pair: round_of(pair[0]))]
 
 
+def call_opening(job: Job, encoding: Encoding) -> list[int]:
+    """The tokens that make a reply a call in this format. There are none in `hybrid`, which decides in its thought."""
+    return [] if job.setup.target.name == "hybrid" else _call_opening(_encoded(_general_rounds(job)[0], encoding))
+
+
+def _general_rounds(job: Job) -> list[list[Trace]]:
+    rounds = islice(answered_rounds([], job.setup.args.seed), GENERAL_ROUNDS)
+    return [list(map(_without_thought, traces)) for traces in rounds]
+
+
 def general_decisions(job: Job, encoding: Encoding) -> Decisions | None:
     """A few rounds over invented tools alone, each as one conversation, which has many decisions in few tokens."""
-    if job.setup.target.name == "hybrid":  # It decides somewhere in its thought.
-        return None
-    rounds = [
-        list(map(_without_thought, traces))
-        for traces in islice(answered_rounds([], job.setup.args.seed), GENERAL_ROUNDS)
-    ]
+    rounds = _general_rounds(job)
     joined = [replace(traces[0], turns=tuple(turn for trace in traces for turn in trace.turns)) for traces in rounds]
     conversations = datums_of(example for _, example in _encoded(joined, encoding))
-    if not (conversations and (opening := _call_opening(_encoded(rounds[0], encoding)))):
+    if not (conversations and (opening := call_opening(job, encoding))):
         return None
     return Decisions([_labelled_at(len(opening) - 1, datum) for datum in conversations], opening[-1])
 
 
 def _labelled_at(place: int, datum: Datum) -> Datum:
     """With a label only at this place in each reply."""
-    starts = np.flatnonzero(datum.predicts & ~datum.labelled[:-1]) + 1
-    return Datum(datum.ids, np.isin(np.arange(len(datum.ids)), starts + place))
+    return Datum(datum.ids, np.isin(np.arange(len(datum.ids)), reply_starts(datum) + place))
 
 
 def _encoded(traces: list[Trace], encoding: Encoding) -> list[tuple[Trace, Example]]:
@@ -116,15 +122,18 @@ def _call_opening(encoded: Sequence[tuple[Trace, Example]]) -> list[int]:
 def _as_round(members: Sequence[tuple[Trace, Example]], opening: list[int]) -> Example:
     datums = [datum for _, example in members for datum in example.datums]
     if opening:
-        datums += [_decision(example.datums[-1], opening, bool(trace.turns[-1].calls)) for trace, example in members]
+        datums += [_decision(trace, example.datums[-1], opening) for trace, example in members]
     without_cross_entropy = [replace(datum, weights=np.zeros(len(datum.labels), np.float32)) for datum in datums]
     return Example(without_cross_entropy, row_tokens=sum(example.row_tokens for _, example in members))
 
 
-def _decision(reply: Datum, opening: list[int], should_call: bool) -> Datum:
+def _decision(trace: Trace, reply: Datum, opening: list[int]) -> Datum:
     """The reply's prompt, and the start of a call. It shares that prompt in the tree, so it costs no tokens."""
     ids = np.concatenate([reply.ids[: reply.labelled.argmax()], opening], dtype=reply.ids.dtype, casting="unsafe")
-    return Datum(ids, np.arange(len(ids)) == len(ids) - 1, should_call=should_call)
+    labelled = np.arange(len(ids)) == len(ids) - 1
+    return Datum(
+        ids, labelled, should_call=bool(trace.turns[-1].calls), must_be_sure=trace.id.endswith(_OVER_OWN_TOOLS)
+    )
 
 
 def examples_wanted(own_traces: int, share: float) -> int:

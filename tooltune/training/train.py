@@ -26,7 +26,7 @@ from tooltune.store.records import InputRecord, RunRecord, Schedule
 from tooltune.store.runs import Claim, Run
 from tooltune.trace import Trace
 from tooltune.training import estimate, finalists, kept_rows, replay, resume, schedule
-from tooltune.training.data import preview
+from tooltune.training.data import decisions, preview
 from tooltune.training.data.batching import Extras, Updates
 from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.data.encode import (
@@ -99,7 +99,8 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     )
     extras = Extras(len(late), length.held_out_until or 0, len(replayed.rounds), per_update)
     general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
-    fit(job, [*data.dataset, *replayed.traces, *late, *replayed.rounds], scorer, extras=extras, general=general)
+    own = _with_decisions_weighted(job, config, [*data.dataset, *replayed.traces, *late], bool(replayed.rounds))
+    fit(job, [*own, *replayed.rounds], scorer, extras=extras, general=general)
     release_memory()
     guard.after_training()  # It may choose another epoch, so it comes before the adapter's other scores.
 
@@ -108,6 +109,17 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
         release_memory()
     if scorer and config.eval.final and config.eval.split != "dev":
         scorer.score_final(config.eval.split)
+
+
+def _with_decisions_weighted(job: Job, config: Config, dataset: list[Example], has_kl_replay: bool) -> list[Example]:
+    """`auto` is for a model that can already write calls, on data that shows when to make one and when not to."""
+    weight = config.data.decision_weight
+    if weight == AUTO:
+        weight = decisions.AUTO_WEIGHT if has_kl_replay else 1
+    if weight == 1 or config.method != "sft":
+        return dataset
+    opening = job.ranks.once(lambda: replay.call_opening(job, _encoding(job.setup)))
+    return decisions.weighted(dataset, opening, weight) if decisions.has_both_kinds(dataset, opening) else dataset
 
 
 def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:

@@ -27,6 +27,8 @@ class Datum:
     weights: np.ndarray | None = None
     # For the margin loss: the one label is the token that starts a call, and this says if a call is right there.
     should_call: bool | None = None
+    # Whether that decision needs a clear margin even where the starting model had none.
+    must_be_sure: bool = False
     # For DPO: the same prompt with the worse reply.
     rejected: "Datum | None" = None
     # What the starting model gives: the log-probability of all labels together for DPO, and its top tokens for KL.

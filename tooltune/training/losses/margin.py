@@ -12,8 +12,10 @@ import torch
 from tooltune.training.data.datum import Datum
 from tooltune.training.prefix_tree.forward import Prediction
 
-# Both are in log-odds. More certainty than the first is not worth holding; past the second, the loss grows linearly.
+# These are in log-odds. More certainty than this is not worth holding.
 _WIDEST_MARGIN = 8.0
+# Over the user's own tools, tuning pushes hardest towards a call, and a model that began unsure would tip over.
+_SURE_MARGIN = 4.0
 _HUBER_DELTA = 2.0
 _LEAST_REST = 1e-6
 
@@ -28,7 +30,8 @@ def lost_margin(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor
     now = prediction.log_probs[np.flatnonzero(is_decision), 0]
     before = now.new_tensor([_reference_log_prob(row) for row in decisions])
     side = now.new_tensor([1 if row.should_call else -1 for row in decisions])
-    lost = ((side * _log_odds(before)).clamp(max=_WIDEST_MARGIN) - side * _log_odds(now)).relu()
+    least = now.new_tensor([_SURE_MARGIN if row.must_be_sure else -torch.inf for row in decisions])
+    lost = ((side * _log_odds(before)).clamp(max=_WIDEST_MARGIN).maximum(least) - side * _log_odds(now)).relu()
     loss = torch.nn.functional.huber_loss(lost, torch.zeros_like(lost), reduction="sum", delta=_HUBER_DELTA)
     return loss / sum(datum.should_call is not None for datum in update)
 
