@@ -66,13 +66,21 @@ def test_a_default_run_stays_in_the_null_space_unless_it_is_turned_off(cli, nati
     [(True, 5, 4, 0.5), (True, 5, 7, 0), (False, -5, -4, 0.5), (False, 3, 1, 0), (False, -3, 2, 8), (True, 12, 8, 0)],
 )
 def test_only_a_lost_margin_costs_anything(should_call, before, now, loss):
+    assert margin_loss(before, now, should_call=should_call) == pytest.approx(loss, abs=0.01)
+
+
+@pytest.mark.parametrize(("before", "now", "loss"), [(1, -3, 0.5), (1, -4, 0), (-6, -5, 0.5)])
+def test_a_decision_that_must_be_sure_needs_a_margin_that_it_never_had(before, now, loss):
+    assert margin_loss(before, now, should_call=False, must_be_sure=True) == pytest.approx(loss, abs=0.01)
+
+
+def margin_loss(before, now, **decision):
     def log_prob(log_odds):
         return torch.nn.functional.logsigmoid(torch.tensor([[float(log_odds)]]))
 
     top = TopTokens(np.array([[CALL]]), log_prob(before).numpy())
-    datum = Datum(np.array([1, CALL]), np.array([False, True]), should_call=should_call, reference_top=top)
-    found = lost_margin(Prediction([datum], log_prob(now), torch.tensor([[CALL]])), [datum])
-    assert found.item() == pytest.approx(loss, abs=0.01)
+    datum = Datum(np.array([1, CALL]), np.array([False, True]), reference_top=top, **decision)
+    return lost_margin(Prediction([datum], log_prob(now), torch.tensor([[CALL]])), [datum]).item()
 
 
 CAN_CALL = """

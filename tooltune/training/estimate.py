@@ -1,10 +1,9 @@
-"""A rough estimate of a run's time and memory, from the model's shape and a timed matrix product."""
+"""A rough estimate of a run's time and memory, from the model's shape and the device's pace."""
 
 import math
-import time
 from collections.abc import Sequence
-from functools import cache
 from itertools import islice
+from statistics import fmean
 
 import torch
 from transformers import PreTrainedConfig
@@ -21,21 +20,25 @@ from tooltune.training import replay
 from tooltune.training.data.batching import Updates
 from tooltune.training.data.datum import Example, longest
 from tooltune.training.job import Setup
+from tooltune.training.pace import Pace
 from tooltune.training.prefix_tree import memory
 from tooltune.training.prefix_tree.plan import BUSY_TOKENS, packer_for
 from tooltune.training.retention import is_checked
 from tooltune.training.scoring import FIT_STEPS
 from tooltune.utils.progress import duration
 
-# The share of a pass that goes to the weights' matrix products.
-_EFFICIENCY = 0.5
-# What these cost, in tokens of a forward pass: one decoded reply with its prompt, and one round of replay.
+# What one decoded reply costs with its prompt, in tokens of a forward pass. Over one tool list, prompts share most.
 _REPLY_TOKENS = 500
-_ROUND_TOKENS = 900
+_OWN_REPLY_TOKENS = 200
+# A round of replay, and the cost of finding the null space in rounds.
+_ROUND_TOKENS = 1100
+_NULL_SPACE_ROUNDS = 8
+# How many tokens a token attends to: in replay and BFCL, and as a share of one of the user's sequences.
+_GENERAL_CONTEXT = 400
+_SEEN_SHARE = 0.75
 _STEPS_IN_A_TASK = 3
 _PROBES = 18
 _UPDATES_SAMPLED = 20
-_TIMED_SECONDS = 0.3
 
 
 def likely_updates(
@@ -53,16 +56,14 @@ def describe(
     shape = load_config(setup.model).get_text_config()
     dtype = pick_dtype(setup.model, setup.device)
     layers = shape.num_hidden_layers
-    used = layers * memory.weights_in_a_layer(shape, getattr(shape, "num_experts_per_tok", None) or 1)
-    per_token = 2 * used / (_EFFICIENCY * _operations_per_second(setup.device, dtype) * ranks)
-    phases = _forward_tokens(config, setup, updates, schedule, suite)
-    listed = "; ".join(f"{name} {duration(tokens * per_token)}" for name, tokens in phases.items() if tokens)
+    phases = _seconds(config, setup, updates, schedule, suite, Pace.timed(shape, setup.device, dtype, ranks))
+    listed = "; ".join(f"{name} {duration(seconds)}" for name, seconds in phases.items() if seconds)
     weights = _weights(shape) * (setup.model.bits / 8 if setup.model.bits else dtype.itemsize)
     tokens = longest(updates.dataset) + updates.packer.budget
     activations = tokens * layers * memory.values_in_a_layer(shape) * dtype.itemsize
     lines = [
         f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {schedule.epochs:.3g} epochs.",
-        f"Time, roughly: {duration(sum(phases.values()) * per_token)} on {setup.device.type} ({listed}).",
+        f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type} ({listed}).",
         f"Memory: {weights / 2**30:.1f} GiB of weights, and about {activations / 2**30:.1f} GiB of activations, "
         "or less with checkpointing.",
     ]
@@ -71,37 +72,42 @@ def describe(
     return "\n".join(lines)
 
 
-def _forward_tokens(
-    config: Config, setup: Setup, updates: Updates, schedule: Schedule, suite: Suite | None
+def _seconds(
+    config: Config, setup: Setup, updates: Updates, schedule: Schedule, suite: Suite | None, pace: Pace
 ) -> dict[str, float]:
-    """The cost of each phase. With frozen weights, a backward pass costs as much as a forward pass."""
-    sample = [step["update"].computed_tokens for step in islice(updates, _UPDATES_SAMPLED)]
-    phases = {"replay": 0.0, "updates": 2.0 * schedule.updates * sum(sample) / len(sample), "scoring": 0.0}
+    """The time of each phase."""
+    sample = [step["update"] for step in islice(updates, _UPDATES_SAMPLED)]
+    length = fmean(len(datum.ids) for update in sample for datum in update.datums)
+    update = fmean(each.computed_tokens for each in sample) * pace.training(_SEEN_SHARE * length)
+    general_reply = _REPLY_TOKENS * pace.forward(_GENERAL_CONTEXT)
+    phases = {"replay": 0.0, "updates": schedule.updates * update, "scoring": 0.0}
     calls_tools = has_own_form(setup.tokenizer) or bool(setup.start.card)
     if calls_tools and config.data.replay == AUTO:
-        per_update = replay.rounds_per_update(updates.traces_per_update)
-        phases["replay"] = replay.rounds_wanted(schedule.updates * per_update) * _ROUND_TOKENS
-        phases["replay"] += 2 * replay.GENERAL_ROUNDS * _ROUND_TOKENS * bool(config.kl.null_space)
-        phases["updates"] += 2 * schedule.updates * per_update * _ROUND_TOKENS
+        uses = schedule.updates * replay.rounds_per_update(updates.traces_per_update)
+        trained_round = _ROUND_TOKENS * pace.training(_GENERAL_CONTEXT)
+        phases["replay"] = replay.rounds_wanted(uses) * _ROUND_TOKENS * pace.forward(_GENERAL_CONTEXT)
+        phases["replay"] += _NULL_SPACE_ROUNDS * trained_round * bool(config.kl.null_space)
+        phases["updates"] += uses * trained_round
     elif calls_tools and config.data.replay:
-        phases["replay"] = replay.examples_wanted(len(updates.dataset), config.data.replay) * _REPLY_TOKENS
+        phases["replay"] = replay.examples_wanted(len(updates.dataset), config.data.replay) * general_reply
         phases["updates"] /= 1 - config.data.replay
     if suite:
-        phases["scoring"] = _replies(config, schedule, suite) * _REPLY_TOKENS
+        own, general = _replies(config, schedule, suite)
+        phases["scoring"] = own * _OWN_REPLY_TOKENS * pace.forward(length) + general * general_reply
     if calls_tools and is_checked(config.eval):
-        phases["retention check"] = 2 * (3 * config.eval.retention_size + _PROBES) * _REPLY_TOKENS
+        phases["retention check"] = 2 * (3 * config.eval.retention_size + _PROBES) * general_reply
     return phases
 
 
-def _replies(config: Config, schedule: Schedule, suite: Suite) -> int:
+def _replies(config: Config, schedule: Schedule, suite: Suite) -> tuple[int, int]:
+    """How many are decoded over the user's own tools, and how many over BFCL's."""
     epochs = math.ceil(schedule.epochs)
-    replies = FIT_STEPS
-    for benchmark in suite.benchmarks("dev"):
-        last_scored = (schedule.held_out_until or epochs) if benchmark.is_own else epochs
-        replies += _steps(benchmark) * (1 + last_scored)
+    dev = suite.benchmarks("dev")
+    own = FIT_STEPS + (1 + (schedule.held_out_until or epochs)) * sum(_steps(each) for each in dev if each.is_own)
+    general = (1 + epochs) * sum(_steps(each) for each in dev if not each.is_own)
     if config.eval.final and config.eval.split != "dev":
-        replies += 2 * sum(_steps(each) for each in suite.benchmarks(config.eval.split) if not each.is_own)
-    return replies
+        general += 2 * sum(_steps(each) for each in suite.benchmarks(config.eval.split) if not each.is_own)
+    return own, general
 
 
 def _steps(benchmark: Benchmark | TaskSet) -> int:
@@ -111,16 +117,3 @@ def _steps(benchmark: Benchmark | TaskSet) -> int:
 def _weights(shape: PreTrainedConfig) -> int:
     experts = getattr(shape, "num_local_experts", None) or getattr(shape, "num_experts", None) or 1
     return shape.num_hidden_layers * memory.weights_in_a_layer(shape, experts) + shape.vocab_size * shape.hidden_size
-
-
-@cache
-def _operations_per_second(device: torch.device, dtype: torch.dtype) -> float:
-    """The mean over a while, since a shared processor's fastest moment says little of its pace."""
-    size = 8192 if device.type == "cuda" else 768
-    matrix = torch.ones(size, size, dtype=dtype, device=device)
-    (matrix @ matrix)[0, 0].item()  # Reading a value waits for a GPU.
-    started, products = time.perf_counter(), 0
-    while (seconds := time.perf_counter() - started) < _TIMED_SECONDS:
-        (matrix @ matrix)[0, 0].item()
-        products += 1
-    return 2 * size**3 * products / seconds
