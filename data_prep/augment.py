@@ -58,7 +58,7 @@ def _vary(draft: Draft, distractors: list[Tool], options: Augment, rng: Random) 
     if options.shuffle_tools and len(tools) > 1:
         rng.shuffle(tools)
         draft.note("tools_shuffled")
-    draft.trace = replace(draft.trace, tools=tuple(tools))
+    draft.trace = draft.trace.with_tools(tuple(tools))
     if rng.random() < options.mask and tools:
         draft.keep_only_chosen()
         draft.trace = mask(draft.trace, rng)

@@ -19,7 +19,7 @@ from tooltune.data_prep.redact import Redactor, VaultRedactor
 from tooltune.data_prep.repair import repair
 from tooltune.data_prep.repair.screening import screen
 from tooltune.data_prep.sources import Source, resolve
-from tooltune.data_prep.tool_lists import load_tools
+from tooltune.data_prep.tool_lists import unredacted_tools
 from tooltune.data_prep.validation import split
 from tooltune.messages.faults import Dropped
 from tooltune.trace import Json, Trace
@@ -58,7 +58,7 @@ def prepare(
 
 def _reader(options: DataConfig, ledger: Ledger) -> SourceReader:
     # With their secrets, which are redacted with each trace's own.
-    return SourceReader(ledger, options.keep_retries, load_tools(options.tools, redact=False))
+    return SourceReader(ledger, options.keep_retries, unredacted_tools(options.tools) if options.tools else None)
 
 
 def _prepare(
@@ -144,7 +144,7 @@ def _hide_tools(train: Sequence[Draft], held: Sequence[Draft]) -> None:
     for draft in train:
         tools = tuple(tool for tool in draft.trace.tools if tool.name not in hidden)
         if len(tools) < len(draft.trace.tools):
-            draft.trace = replace(draft.trace, tools=tools)
+            draft.trace = draft.trace.with_tools(tools)
             draft.note("held_out_tool_removed")
 
 

@@ -1,7 +1,7 @@
 """From a source's files to drafts, with every record counted."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -26,8 +26,9 @@ from tooltune.data_prep.readers.step_rows import StepRows
 from tooltune.data_prep.repair.nulls import with_nulls
 from tooltune.data_prep.sources import Source
 from tooltune.data_prep.tables import NULLS_REMOVED
+from tooltune.data_prep.tool_lists import Offered
 from tooltune.messages.faults import BadRecord, Dropped, attempt
-from tooltune.trace import Json, Tool, Trace
+from tooltune.trace import Json, Trace
 
 log = logging.getLogger(__name__)
 
@@ -50,17 +51,26 @@ class _Pending:
 
 
 class SourceReader:
-    """`tools` go to the records that have none."""
+    """The `given` tools go to the records that have none, and their read-only marks with them."""
 
-    def __init__(self, ledger: Ledger, keep_retries: bool, tools: tuple[Tool, ...] = ()) -> None:
+    def __init__(self, ledger: Ledger, keep_retries: bool, given: Offered | None = None) -> None:
         self._ledger = ledger
         self._keep_retries = keep_retries
-        self._tools = tools
+        self._tools = given.tools if given else ()
+        self._read_only = [tool.name for tool in given.tools if tool.name in given.read_only] if given else []
         self._catalogue = cache(_seal_catalogue)
         self._null_arguments: list[str] | None = None
 
     def read(self, source: Source) -> Iterator[Draft]:
         """Whole conversations come as they are read. Those that are spread over several rows come last."""
+        with closing(self._read(source)) as drafts:
+            for draft in drafts:
+                if self._read_only and draft.trace.tools == self._tools:
+                    marked = dict.fromkeys([*draft.trace.read_only, *self._read_only])
+                    draft.trace = replace(draft.trace, read_only=tuple(marked))
+                yield draft
+
+    def _read(self, source: Source) -> Generator[Draft, None, None]:
         for file, why in source.skipped.items():
             self._ledger.leave_out(str(file), why)
         with closing(_Pending(StepRows(self._ledger, self._keep_retries))) as pending:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,30 +29,27 @@ class Offered:
     tools: tuple[Tool, ...]
     output_schemas: dict[str, Json]
     executor: Executor | None
+    read_only: frozenset[str]
 
 
-def load_tools(name: str | Path | None, redact: bool = True) -> tuple[Tool, ...]:
-    """The schemas. No name gives no tools."""
-    tools = _offered(name, timeout=None).tools if name else ()
-    return VAULT.hide_in_tools(tools) if redact else tools
-
-
-def open_tools(name: str | Path, timeout: float | None) -> Offered:
+def open_tools(name: str | Path, timeout: float | None = None) -> Offered:
     """A server is started to list its tools, and none is called. Secrets in the schemas become stand-ins."""
-    offered = _offered(name, timeout)
+    offered = unredacted_tools(name, timeout)
     outputs, _ = redacted_record(offered.output_schemas, "")
-    return Offered(VAULT.hide_in_tools(offered.tools), outputs, offered.executor)
+    return replace(offered, tools=VAULT.hide_in_tools(offered.tools), output_schemas=outputs)
 
 
-def _offered(name: str | Path, timeout: float | None) -> Offered:
+def unredacted_tools(name: str | Path, timeout: float | None = None) -> Offered:
+    """As `open_tools`, for a caller that redacts the schemas itself."""
     with _faults_named(name):
         if providers := _providers(str(name)):
             executor = Executor(providers, timeout)
             outputs = {tool: schema for each in providers for tool, schema in each.output_schemas.items()}
-            offered = Offered(tuple(tool for each in providers for tool in each.tools), outputs, executor)
+            tools = tuple(tool for each in providers for tool in each.tools)
+            offered = Offered(tools, outputs, executor, executor.read_only)
         else:
             listed = _schemas_in(Path(name).expanduser())
-            offered = Offered(request_tools(listed), output_schemas_in(listed), None)
+            offered = Offered(request_tools(listed), output_schemas_in(listed), None, _marked_read_only(listed))
     if not offered.tools:
         raise UsageError(f"{name} lists no tool. {_WANTED}")
     return offered
@@ -65,7 +62,7 @@ def executor_for(names: Sequence[str | Path], timeout: float | None) -> Executor
         with _faults_named(name):
             found = _providers(str(name))
         if not found:
-            load_tools(name)  # A broken file is told what is wrong with it.
+            open_tools(name)  # A broken file is told what is wrong with it.
             raise UsageError(f"{name} holds only schemas, which cannot be run. Give {_RUNNABLE}.")
         providers += found
     return Executor(providers, timeout)
@@ -142,3 +139,9 @@ def _schemas_in(path: Path) -> list[Any]:
             raise UsageError(f"{path} holds one page of a tools/list reply. Put the tools of all pages in one list.")
         listed += reply["tools"] if isinstance(reply.get("tools"), list) else [value]
     return listed
+
+
+def _marked_read_only(listed: Sequence[Any]) -> frozenset[str]:
+    """From the entries of an MCP tool list."""
+    annotated = [each for each in listed if isinstance(each, dict) and isinstance(each.get("annotations"), dict)]
+    return frozenset(str(each.get("name")) for each in annotated if each["annotations"].get("readOnlyHint") is True)

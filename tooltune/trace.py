@@ -111,6 +111,11 @@ class Trace:
     def ends_with_answer(self) -> bool:
         return self.turns[-1].role == "assistant" and not self.turns[-1].calls
 
+    def with_tools(self, tools: tuple[Tool, ...]) -> "Trace":
+        """With these tools in place of its own. Only they stay marked as read-only."""
+        names = {tool.name for tool in tools}
+        return replace(self, tools=tools, read_only=tuple(name for name in self.read_only if name in names))
+
     def with_rejected(self) -> "Trace":
         """The other side of a pair."""
         assert self.rejected is not None

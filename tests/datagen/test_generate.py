@@ -12,7 +12,7 @@ from tests.standins import completion, refusal
 from tests.teacher import TOOLS_FILE, Teacher, call
 from tests.tiny import calls, user
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.tool_lists import executor_for, load_tools
+from tooltune.data_prep.tool_lists import executor_for, open_tools
 from tooltune.datagen.synthesis.scenarios import Kind
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
@@ -91,7 +91,7 @@ def has_note(body):
 
 def order_seeds():
     """Seeds in which an order is always looked up before it is cancelled."""
-    tools = load_tools("orders.py")
+    tools = open_tools("orders.py").tools
     rules = Turn("system", RULES)
     hours = calls(("free_hours", {"date": "2031-05-07"})), Turn("tool", '{"free":"all"}'), Turn("assistant", "All day.")
     seeds = [tiny.trace(tools, rules, user("When are you free on 7 May?"), *hours)]
@@ -288,7 +288,7 @@ def test_users_write_in_the_language_and_on_the_topics_that_are_asked_for(genera
 
 
 def test_a_job_whose_every_reply_is_one_call_gets_no_results_and_no_words(generate):
-    tools = load_tools("garden.py")
+    tools = open_tools("garden.py").tools
     seeds = [tiny.trace(tools, user(f"On {day}?"), calls(("forecast", {"day": day}))) for day in ("friday", "sunday")]
     seeds.append(tiny.trace(tools, user("Some kale."), calls(("order_seeds", {"plant": "kale"}))))
     generate("--seeds", tiny.write("seeds.jsonl", seeds))
@@ -379,7 +379,7 @@ def test_a_tool_that_dies_loses_its_conversation_and_is_not_journalled(generate)
 def test_a_file_of_schemas_is_simulated_from_its_output_schemas(generate):
     listed = [
         {"name": tool.name, "description": tool.description, "inputSchema": tool.schema}
-        for tool in load_tools("garden.py")
+        for tool in open_tools("garden.py").tools
     ]
     listed[2]["outputSchema"] = {"type": "object", "properties": {"sky": {"type": "string"}}, "required": ["sky"]}
     Path("tools.json").write_text(json.dumps({"tools": listed}))

@@ -8,7 +8,7 @@ from tests import tiny
 from tests.teacher import TOOLS_FILE, Teacher, call
 from tests.tiny import calls, user
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.tool_lists import load_tools
+from tooltune.data_prep.tool_lists import open_tools
 from tooltune.trace import Turn
 
 OK = Turn("tool", '{"ok": true}')
@@ -25,7 +25,7 @@ def relabel(cli):
     Path("garden.py").write_text(TOOLS_FILE)
 
     def run(*logs, teacher=None, flags=(), code=0):
-        tiny.write("logs.jsonl", [tiny.trace(load_tools("garden.py"), *turns) for turns in logs])
+        tiny.write("logs.jsonl", [tiny.trace(open_tools("garden.py").tools, *turns) for turns in logs])
         with (teacher or Teacher()).serving() as where:
             return cli("relabel", "logs.jsonl", "-o", "out.jsonl", *where, *flags, code=code)
 

@@ -9,6 +9,7 @@ from tests import shop, standins, tiny
 from tests.shop import BUY, Scripted, call, say
 from tests.tiny import calls, user
 from tests.tools.test_executor import good_model, http_server
+from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.tool_lists import executor_for
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
@@ -102,6 +103,29 @@ def test_a_lookup_with_a_wrong_argument_is_a_wrong_value_and_no_write():
         replace(shop.asking_for("tea"), read_only=("stock",)), None, call("stock", item="jam"), say("None.")
     )
     assert (found.error, found.unwanted_writes, found.mistake.turn, found.mistake.call) == ("wrong value", 0, 1, 0)
+
+
+@pytest.mark.parametrize("tools", ["shop_tools.py", "shop_server.py", "listed.json"])
+@pytest.mark.parametrize("logged", [False, True])
+def test_tools_given_to_a_record_bring_their_read_only_marks(tmp_path, tools, logged):
+    shop.write_files(tmp_path)
+    listed = [
+        {"name": tool.name, "inputSchema": tool.parameters, "annotations": {"readOnlyHint": tool.name == "stock"}}
+        for tool in shop.TOOLS
+    ]
+    tiny.write(tmp_path / "listed.json", [{"tools": listed}])
+    messages = BUY_ONLY.to_json()["messages"]
+    rows = [{"messages": messages}]
+    if logged:
+        rows = [
+            {"request": {"messages": messages[:place]}, "response": {"choices": [{"message": messages[place]}]}}
+            for place in BUY_ONLY.targets
+        ]
+    [task] = tasks_at(str(tiny.write(tmp_path / "in.jsonl", rows)), str(tmp_path / tools))
+    assert task.to_json()["read_only"] == ["stock"]
+    found = verdict(task, None, call("stock", item="tea"), ORDER, PAY, DONE)
+    assert found.strict and not found.unwanted_writes
+    assert not task.with_tools(task.tools[1:]).read_only
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from langchain_core.messages import AIMessage
 import tooltune
 from tests import shop, standins, tiny
 from tests.shop import BUY, Scripted, call, say
-from tooltune.data_prep.tool_lists import executor_for, load_tools
+from tooltune.data_prep.tool_lists import executor_for, open_tools
 from tooltune.envs.rollout import rollout
 from tooltune.envs.task_sets import own_tasks
 from tooltune.envs.toolbox import ToolAccess
@@ -113,7 +113,7 @@ def test_a_source_gives_its_schemas_and_marks_and_returns_errors_to_the_model(fo
 def test_listing_a_server_file_leaves_logging_as_it_was(folder, monkeypatch):
     root = logging.getLogger()
     monkeypatch.setattr(root, "handlers", [])
-    assert len(load_tools(folder / "shop_server.py")) == 3
+    assert len(open_tools(folder / "shop_server.py").tools) == 3
     assert not root.handlers and not root.isEnabledFor(logging.INFO)
 
 
@@ -185,7 +185,7 @@ def test_tools_that_cannot_be_run_get_a_message(tmp_path, content, message):
 
 def test_a_web_server_that_does_not_speak_mcp_is_named_without_its_secrets():
     with standins.serving(lambda *_: (404, b"")) as url, pytest.raises(UsageError) as refused:
-        load_tools(f"{url}/mcp?key=sesame")
+        open_tools(f"{url}/mcp?key=sesame")
     assert f"{url}/mcp failed while it started" in str(refused.value) and "sesame" not in str(refused.value)
 
 

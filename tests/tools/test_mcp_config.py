@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from tests import standins
-from tooltune.data_prep.tool_lists import executor_for, load_tools
+from tooltune.data_prep.tool_lists import executor_for, open_tools
 from tooltune.errors import UsageError
 from tooltune.tools.executor import Session
 from tooltune.tools.mcp_config import servers_in
@@ -84,7 +84,7 @@ def test_an_unset_variable_is_never_sent(tmp_path, value, message):
     with standins.serving(lambda *request: asked.append(request) or (404, b"")) as url:
         (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"a": {"url": url, "headers": {"Key": value}}}}))
         with pytest.raises(UsageError, match=message):
-            load_tools(tmp_path / "mcp.json")
+            open_tools(tmp_path / "mcp.json")
     assert not asked
 
 
@@ -102,9 +102,9 @@ def test_a_missing_env_file_is_named(tmp_path):
 def test_a_parameter_named_servers_makes_no_configuration(tmp_path):
     line = json.dumps({"name": "ping", "parameters": {"type": "object", "properties": {"servers": {"enum": ["a"]}}}})
     (tmp_path / "tools.jsonl").write_text(line + "\n" + line.replace("ping", "stop"))
-    assert [tool.name for tool in load_tools(tmp_path / "tools.jsonl")] == ["ping", "stop"]
+    assert [tool.name for tool in open_tools(tmp_path / "tools.jsonl").tools] == ["ping", "stop"]
 
 
 def test_a_server_that_wants_a_key_says_401():
     with standins.serving(lambda *_: (401, b"")) as url, pytest.raises(UsageError, match="401 Unauthorized.*valid key"):
-        load_tools(f"{url}/mcp")
+        open_tools(f"{url}/mcp")
