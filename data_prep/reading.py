@@ -1,7 +1,7 @@
 """From a source's files to drafts, with every record counted."""
 
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
@@ -63,14 +63,6 @@ class SourceReader:
 
     def read(self, source: Source) -> Iterator[Draft]:
         """Whole conversations come as they are read. Those that are spread over several rows come last."""
-        with closing(self._read(source)) as drafts:
-            for draft in drafts:
-                if self._read_only and draft.trace.tools == self._tools:
-                    marked = dict.fromkeys([*draft.trace.read_only, *self._read_only])
-                    draft.trace = replace(draft.trace, read_only=tuple(marked))
-                yield draft
-
-    def _read(self, source: Source) -> Generator[Draft, None, None]:
         for file, why in source.skipped.items():
             self._ledger.leave_out(str(file), why)
         with closing(_Pending(StepRows(self._ledger, self._keep_retries))) as pending:
@@ -169,15 +161,17 @@ class SourceReader:
     def _checked(self, trace: Trace, record: Record) -> Trace:
         """The trace with its name and its tools, tidied, if its turns are in an order that can be trained on."""
         name = record.name if record.raw.get("id") in (None, "") else str(record.raw["id"])
+        read_only = _names(record.raw, "read_only")
         if self._tools and not trace.tools:
             record.repairs.add("tool_list_added")
+            read_only = tuple(dict.fromkeys([*read_only, *self._read_only]))
         trace = replace(
             trace,
             id=name,
             tools=trace.tools or self._tools,
             turns=tuple(tidied(trace.turns, record.repairs)),
             free_arguments=_names(record.raw, "free_arguments"),
-            read_only=_names(record.raw, "read_only"),
+            read_only=read_only,
             synthetic=_synthetic(record.raw),
         )
         check_order(trace.turns)

@@ -13,7 +13,7 @@ from tooltune.errors import UsageError
 from tooltune.messages import BadRecord, request_tools
 from tooltune.redaction import VAULT, redacted_record
 from tooltune.tools import contents
-from tooltune.tools.executor import Executor, Provider, output_schemas_in
+from tooltune.tools.executor import Executor, Provider, output_schemas_in, read_only_in
 from tooltune.tools.mcp_config import ServerEntry, read_entry, servers_in
 from tooltune.tools.python_file import PythonFile, host_command
 from tooltune.trace import Json, Tool
@@ -49,7 +49,7 @@ def unredacted_tools(name: str | Path, timeout: float | None = None) -> Offered:
             offered = Offered(tools, outputs, executor, executor.read_only)
         else:
             listed = _schemas_in(Path(name).expanduser())
-            offered = Offered(request_tools(listed), output_schemas_in(listed), None, _marked_read_only(listed))
+            offered = Offered(request_tools(listed), output_schemas_in(listed), None, read_only_in(listed))
     if not offered.tools:
         raise UsageError(f"{name} lists no tool. {_WANTED}")
     return offered
@@ -139,9 +139,3 @@ def _schemas_in(path: Path) -> list[Any]:
             raise UsageError(f"{path} holds one page of a tools/list reply. Put the tools of all pages in one list.")
         listed += reply["tools"] if isinstance(reply.get("tools"), list) else [value]
     return listed
-
-
-def _marked_read_only(listed: Sequence[Any]) -> frozenset[str]:
-    """From the entries of an MCP tool list."""
-    annotated = [each for each in listed if isinstance(each, dict) and isinstance(each.get("annotations"), dict)]
-    return frozenset(str(each.get("name")) for each in annotated if each["annotations"].get("readOnlyHint") is True)

@@ -33,6 +33,12 @@ def output_schemas_in(listed: Iterable[object]) -> dict[str, Json]:
     return {each["name"]: each["outputSchema"] for each in described if "name" in each}
 
 
+def read_only_in(listed: Iterable[object]) -> frozenset[str]:
+    """The tools that the entries of an MCP tool list mark read-only."""
+    annotated = [each for each in listed if isinstance(each, dict) and isinstance(each.get("annotations"), dict)]
+    return frozenset(str(each.get("name")) for each in annotated if each["annotations"].get("readOnlyHint") is True)
+
+
 def no_such_tool(name: str, offered: Iterable[str]) -> str:
     return f"there is no tool {name}. The tools are: {', '.join(offered)}"
 
