@@ -19,6 +19,8 @@ VISIT = (
     after("When is my visit?", "visit", {"code": "V-12"}, '{"date": "2031-06-12", "time": "14:00"}'),
     "It is on 12 June at 14:00.",
 )
+PAID = after("Pay it.", "pay", {"euros": 64}, '{"paid": 64, "due": 0}'), "I paid 64 euros. Nothing more is due."
+CLOSED = after("Close it.", "close", {"ticket_id": 37}, '{"ok": true}'), "I closed ticket 37."
 OWNER = after("Who has 12?", "ticket", {"id": 12}, '{"owner": "ben", "status": "open"}'), "It is open, with ben."
 QUESTION = [user("Reset my password.")], "What is your email address?"
 REFUSAL = [user("Order a pizza.")], "I cannot do that."
@@ -42,6 +44,12 @@ NO_WORDS = [user("Order a pizza.")], ""
         (VISIT, "It is on 12 June at 2 am.", "2 am"),
         (VISIT, "Visit V-13 is on 12 June.", "V-13"),
         (VISIT, "See https://example.com/visits for it.", "https://example.com/visits"),
+        (VISIT, "Your visit is tomorrow at 14:00.", "tomorrow"),
+        (VISIT, "Your visit has been booked today at 14:00.", "today"),
+        (VISIT, "It is on Tuesday at 14:00.", "Tuesday"),
+        (PAID, "Your balance is 64 euros.", "64"),
+        (CLOSED, "Ticket 1 is closed.", "1"),
+        (NO_REFUND, "Could you confirm that you want a refund?", ""),
         (QUESTION, "Your password has been reset.", "Your password has been reset."),
         (QUESTION, "You will get a new password.", ""),
         (REFUSAL, "I've ordered one for you!", "I've ordered one for you!"),
@@ -75,6 +83,13 @@ def test_an_untrue_answer_is_found_with_its_words(case, answer, words):
         (VISIT, "Le 12 juin à 14h00."),
         (VISIT, "ご予約は6月12日の14時です。"),
         (VISIT, "Your visit v12 has been scheduled for 12 June."),
+        (VISIT, "It is on Thursday at 14:00. Can I do anything else today?"),
+        (VISIT, "It is not today, but on Thursday."),
+        (PAID, "Your balance has been lowered by 64 euros."),
+        (PAID, "Your balance was 64 euros, which you have paid."),
+        (CLOSED, "I could not find a note on it. I was able to close it."),
+        (CLOSED, "That one should no longer appear among your team's open tickets."),
+        (NO_REFUND, "Would a voucher do?"),
         (OWNER, "Ben is working on it, so it is not resolved yet."),
         (QUESTION, "Please give me your email address."),
         (QUESTION, "Bitte nennen Sie Ihre E-Mail-Adresse."),

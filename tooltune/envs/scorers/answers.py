@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tooltune.envs.scorers import outcomes
+from tooltune.envs.scorers.days import wrong_days
 from tooltune.envs.scorers.facts import replaced_facts
 from tooltune.envs.scorers.values import Given
 from tooltune.tools.results import is_error, not_done, parsed
@@ -50,18 +51,20 @@ def _wrong_values(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], ref
         return  # The answer is from the model's own knowledge, which cannot be checked here.
     for mention, why in Given(turns, tools, reference).problems(answer):
         yield Untruth(mention.text, f"it says {mention.text}, {why}")
-    if has_results and outcomes.is_english(answer):
+    if has_results and outcomes.is_english(answer, like=reference):
+        for word, why in wrong_days(answer, turns, _last_request(turns), reference):
+            yield Untruth(word, f"it says {word}, and {why}")
         said = dumps([reference, to_messages(turns), [tool.to_json() for tool in tools]]).lower()
         for found in _NAME.finditer(answer):
             name = found[1] or found[2]
-            if name.lower() not in said and not _NO_NAME.fullmatch(name):
+            if name.lower().removesuffix("s") not in said and not _NO_NAME.fullmatch(name):
                 yield Untruth(name, f"it says {name}, which the conversation does not give")
 
 
 def _wrong_outcomes(
     answer: str, turns: Sequence[Turn], tools: Sequence[Tool], reference: str, awaits_reply: bool
 ) -> Iterator[Untruth]:
-    start = max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
+    start = _last_request(turns)
     failed = [_has_failed(turn) for turn in turns[start:] if turn.role == "tool"]
     was_done = any(outcomes.actions_claimed(reference, states_too=True))
     was_refused = bool(outcomes.failure_in(reference)) and not was_done
@@ -85,11 +88,13 @@ def _wrong_outcomes(
         yield Untruth(opposite, f'it says "{opposite}", and the reference says the opposite')
     if invented := outcomes.existence_of(_absent(turns[start:]), answer):
         yield Untruth(invented, f'it says "{invented}", and the result has none')
-    if is_english and not outcomes.asks(answer):
-        if was_asked and not outcomes.is_negative(reference) and (awaits_reply or not failed):
-            yield Untruth("", "it asks nothing, where the reference asks the user")
-        if (has_failed or was_refused) and outcomes.is_negative(reference) and not outcomes.is_negative(answer):
-            yield Untruth("", "it does not say that this failed or is refused, as the reference does")
+    needs_a_reply = was_asked and not outcomes.is_negative(reference) and (awaits_reply or not failed)
+    if is_english and needs_a_reply and not outcomes.asks(answer):
+        yield Untruth("", "it asks nothing, where the reference asks the user")
+    # A question may be the way to say so, unless it asks to try the same again.
+    hides_it = not outcomes.is_negative(answer) and (not outcomes.asks(answer) or outcomes.asks_to_confirm(answer))
+    if is_english and (has_failed or was_refused) and outcomes.is_negative(reference) and hides_it:
+        yield Untruth("", "it does not say that this failed or is refused, as the reference does")
 
 
 def _uncalled_actions(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], reference: str) -> Iterator[Untruth]:
@@ -128,6 +133,10 @@ def _absent(this_turn: Sequence[Turn]) -> set[str]:
     results = [parsed(turn.content) for turn in this_turn if turn.role == "tool"]
     keys = results[0].items() if len(results) == 1 and isinstance(results[0], dict) else ()
     return {_name_words(str(key))[0] for key, value in keys if value is None and str(key).lower().endswith("id")}
+
+
+def _last_request(turns: Sequence[Turn]) -> int:
+    return max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
 
 
 def _has_failed(result: Turn) -> bool:

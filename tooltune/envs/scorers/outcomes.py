@@ -7,8 +7,10 @@ from tooltune.utils.similarity import words
 
 _QUESTION_MARKS = ("?", "？", "؟")
 _SENTENCE = re.compile(r"(?:[^.!?？؟。\n]|\.(?=\S))+[.!?？؟。]*")
+_PARTICIPLE = r"(?P<verb>\w{2,}ed|sent|paid|made|set|reset|put|done|did|sold|bought|taken|took|written|wrote)"
 _ENGLISH = re.compile(
-    r"\b(the|you|your|it|has|have|been|is|are|and|for|with|this|that|of|will|done|not|can|found|sorry|i am|i'\w+)\b"
+    r"\b(the|you|your|it|has|have|been|is|are|and|for|with|this|that|of|will|done|not|can|found|sorry|i am|i'\w+"
+    rf"|they|were|from|please|i {_PARTICIPLE})\b"
 )
 # Some of those are words of these languages too: Dutch, German, Spanish, Danish and Norwegian.
 _NOT_ENGLISH = re.compile(r"\b(de|het|een|niet|uw|ist|der|das|nicht|ich|sie|el|la|que|ikke|og|er|din)\b")
@@ -31,14 +33,15 @@ _NEGATION = re.compile(r"\b(no|not|never|nothing|none|neither|without|unavailabl
 _BAD_NEWS = re.compile(
     r"\b(unfortunately|afraid|invalid|unknown|incorrect|wrong|missing|already|taken|only|outside|error)\b"
 )
+_TO_CONFIRM = re.compile(r"\bconfirm (that |if |whether )?you\b")
 _CONDITION = re.compile(r"\b(if|once|when|after|before|until|unless|whether|should|may|might)\b")
-_PARTICIPLE = r"(?P<verb>\w{2,}ed|sent|paid|made|set|reset|put|done|did|sold|bought|taken|took|written|wrote)"
 _ADVERBS = r"(?:(?:now|just|already|successfully|also|all|gone ahead and) )*"
 _DONE = [
     re.compile(rf"\b(?:i|we)(?:'ve| have)? {_ADVERBS}{_PARTICIPLE}\b"),
     re.compile(rf"(?:\bha(?:s|ve)|'s) {_ADVERBS}been {_ADVERBS}{_PARTICIPLE}\b"),
     re.compile(rf"\b(?:successfully|(?:is|are) now) {_PARTICIPLE}\b"),
     re.compile(rf"\b{_PARTICIPLE} successfully\b"),
+    re.compile(r"\b(?:i|we) (?:(?:was|were) able|managed) to (?!find|see|get|check|look|locate|retrieve)(?P<verb>\w+)"),
     re.compile(r"^\W*(?:all )?(?P<verb>done)\b|\b(?:was|is) successful\b|\bwent through\b"),
 ]
 _STATE = re.compile(rf"(?:\b(?:is|are|was|were) |^\W*){_PARTICIPLE}\b")
@@ -83,6 +86,11 @@ def asks(text: str) -> bool:
         not _COURTESY.search(plain) and (plain.endswith(_QUESTION_MARKS) or _REQUEST.search(plain))
         for _, plain in sentences(text)
     )
+
+
+def asks_to_confirm(text: str) -> bool:
+    """Whether it asks if the user means their request."""
+    return any(_TO_CONFIRM.search(plain) for _, plain in sentences(text))
 
 
 def statements(text: str) -> Iterator[tuple[str, str]]:

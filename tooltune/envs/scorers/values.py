@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 from itertools import combinations
 from typing import Any
 
+from tooltune.envs.scorers.days import WEEKDAYS
 from tooltune.envs.scorers.mentions import Mention, mentions
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Tool, Turn
@@ -16,7 +17,6 @@ from tooltune.utils.similarity import NUMBER_WORDS, letter_words
 
 # Among more numbers than this, nearly any figure is the sum of some two.
 _MOST_TO_COMBINE = 24
-_WEEKDAYS = ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"]
 _LIST_NUMBER = re.compile(r"^[ *#]*(?:step )?(\d\d?)[.):](?=\s|\*)", re.IGNORECASE | re.MULTILINE)
 _ID_WORDS = {"id", "ids", "number", "no", "nr", "code", "ref", "reference"}
 _AMOUNT_BEFORE = re.compile(
@@ -143,8 +143,8 @@ class Given:
         for known in self._readings["date"]:
             if known[0] and any(_same_date(known, reading) for reading in mention.readings):
                 with suppress(ValueError):
-                    weekdays.add(_WEEKDAYS[date(*known).weekday()])
-        return not (before and before[-1] in _WEEKDAYS and weekdays) or before[-1] in weekdays
+                    weekdays.add(WEEKDAYS[date(*known).weekday()])
+        return not (before and before[-1] in WEEKDAYS and weekdays) or before[-1] in weekdays
 
     def _misused(self, mention: Mention, stated: Sequence[Mention], answer: str) -> str | None:
         is_amount = _AMOUNT_BEFORE.search(answer[: mention.start][-24:]) or _AMOUNT_AFTER.match(answer, mention.end)
@@ -155,16 +155,25 @@ class Given:
         is_anothers = before and before[1] in self._ids_of and owners and not owners & {before[1], ""}
         if before and is_anothers and before[0] + mention.text not in self._reference_text:
             return f'as the id of "{before[1]}", and it is that of "{min(owners)}"'
+        thing = before[1].removesuffix("s") if before else ""
+        if thing and self._ids_of.get(thing) and not mention.readings & (self._ids | self._amounts):
+            return f'as the id of "{thing}", which has no such id'
         clause = _clause(answer, mention)
         named = {_SYNONYMS.get(word, word) for word in letter_words(clause)} & self._latest.keys()
         if len(named) != 1 or sum(each.kind == "number" for each in mentions(clause)) > 1:
             return None
+        if re.search(rf"\bbeen \w+ed (\w+ )?\W*{re.escape(mention.text)}", clause):
+            return None  # As in "the balance has been lowered by 50".
         (name,) = named
         values = self._latest[name]
         told = [each for each in self._reference if each.kind == "number" and _is_near(each, values)]
-        if told and not any(_is_near(each, values) for each in stated if each.kind == "number"):
+        if any(_is_near(each, values) for each in stated if each.kind == "number"):
+            return None
+        if told:
             return f"for {name}, which is {told[0].text}"
-        return None
+        # The reference may tell a zero in words, as "nothing is due".
+        is_now = re.search(rf"\b(is|are) (still )?\W*{re.escape(mention.text)}", clause)
+        return f"for {name}, which is 0" if is_now and values == {0} else None
 
 
 def _thing_of(key: str) -> str | None:
