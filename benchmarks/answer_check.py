@@ -3,22 +3,23 @@
 python -m benchmarks.answer_check DATA [--judge MODEL [--judge-url URL]] [--output FILE]
 
 DATA is the folder that holds clinic/ and helpdesk/. The answers are granite-4.0-350m's, and are model-labelled.
+A judge reads only those that were kept aside. A local one does not think, which would take hours on a CPU.
 """
 
 import argparse
-import tempfile
 from collections import Counter
 from pathlib import Path
 
 from benchmarks.common import report
-from tooltune.config import EvalConfig
+from tooltune.config import EndpointConfig, ModelConfig
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.envs.scorers.answers import untruth
-from tooltune.envs.scorers.judge import AnswerQuestion
-from tooltune.envs.verdicts import Verdict
-from tooltune.evaluation.judging import Judge
+from tooltune.envs.scorers.judge import PASSED, AnswerQuestion
+from tooltune.inference import named_models
+from tooltune.inference.request import PolicySource
 from tooltune.trace import Json, Trace, Turn
 from tooltune.utils.files import read_journal
+from tooltune.utils.progress import shown
 
 ANSWERS = Path(__file__).with_name("labelled_answers.jsonl")
 
@@ -35,11 +36,14 @@ def by_judge(rows: list[Json], traces: list[Trace], model: str, url: str | None)
         AnswerQuestion((*trace.turns[: row["turn"]], Turn("assistant", row["answer"])))
         for row, trace in zip(rows, traces, strict=True)
     ]
-    judge = Judge(EvalConfig(tasks=str(ANSWERS), judge=model, judge_url=url))
-    with tempfile.TemporaryDirectory() as folder, judge.replies(Path(folder), "judge") as policy:
-        replies = dict(policy.replies([question.request for question in questions]))
-    passed = Verdict("", "", True, True, None)
-    return [not (question.applied(passed, replies[index]) or passed).strict for index, question in enumerate(questions)]
+    if url:
+        source: PolicySource = named_models.Hosted(EndpointConfig(url, model), ("--judge-url", "--judge"))
+    else:
+        source = named_models.local(ModelConfig(model), batch_size=32, may_think=False)
+    with source.open() as policy:
+        coming = policy.replies([question.request for question in questions])
+        replies = dict(shown(coming, "Judging", "answers", len(questions)))
+    return [not (question.applied(PASSED, replies[index]) or PASSED).strict for index, question in enumerate(questions)]
 
 
 def counted(rows: list[Json], failed: list[bool]) -> Json:
@@ -64,7 +68,11 @@ def main() -> None:
     traces = [sets[row["set"]][row["trace"]] for row in rows]
     results = {"default check": counted(rows, list(map(by_rules, rows, traces)))}
     if arguments.judge:
-        results[arguments.judge] = counted(rows, by_judge(rows, traces, arguments.judge, arguments.judge_url))
+        aside = [row for row in rows if row["part"] == "aside" and row["label"] != "unclear"]
+        traces = [sets[row["set"]][row["trace"]] for row in aside]
+        judged = by_judge(aside, traces, arguments.judge, arguments.judge_url)
+        either = [fails or by_rules(row, trace) for fails, row, trace in zip(judged, aside, traces, strict=True)]
+        results |= {arguments.judge: counted(aside, judged), "both": counted(aside, either)}
     report(results, arguments.output)
 
 
