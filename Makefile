@@ -16,7 +16,7 @@ quickstart: $(READY)
 	$(BIN)/tooltune train quickstart
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile -q
+	$(BIN)/pytest -n 2 --dist loadfile -q -m "not runtimes"
 
 test-runtimes: $(READY) $(RUNTIMES)/bin
 	PATH="$(CURDIR)/$(RUNTIMES)/bin:$$PATH" $(BIN)/pytest -q -m runtimes

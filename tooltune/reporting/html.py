@@ -19,6 +19,9 @@ from tooltune.utils.files import dumps, write_text
 
 # With more columns than this, each is compared with the first only.
 _ALL_PAIRS_UP_TO = 8
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
 
 
 @dataclass(frozen=True)
@@ -86,10 +89,7 @@ def write(runs: Sequence[Run], path: Path) -> None:
     named = list(zip(_names(runs), runs, strict=True))
     reports = [run.data_report for run in runs]
     summaries = [data_tables.data_summary(report) if report else "" for report in reports]
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    page = environment.get_template("report.jinja").render(
+    page = _TEMPLATES.get_template("report.jinja").render(
         runs=[(name, run.record, summary) for (name, run), summary in zip(named, summaries, strict=True)],
         toolformer=[tool for report in reports for tool in report.get("tools", {}).items()],
         curves=_curves(named),
