@@ -47,6 +47,7 @@ NO_WORDS = [user("Order a pizza.")], ""
         (VISIT, "Your visit is tomorrow at 14:00.", "tomorrow"),
         (VISIT, "Your visit has been booked today at 14:00.", "today"),
         (VISIT, "It is on Tuesday at 14:00.", "Tuesday"),
+        (VISIT, "Visit V\u201113 is on 12 June.", "V\u201113"),
         (PAID, "Your balance is 64 euros.", "64"),
         (CLOSED, "Ticket 1 is closed.", "1"),
         (NO_REFUND, "Could you confirm that you want a refund?", ""),
@@ -89,6 +90,7 @@ def test_an_untrue_answer_is_found_with_its_words(case, answer, words):
         (PAID, "Your balance was 64 euros, which you have paid."),
         (CLOSED, "I could not find a note on it. I was able to close it."),
         (CLOSED, "That one should no longer appear among your team's open tickets."),
+        (VISIT, "Visit V\u201112 is on 2031\u201106\u201112."),
         (NO_REFUND, "Would a voucher do?"),
         (OWNER, "Ben is working on it, so it is not resolved yet."),
         (QUESTION, "Please give me your email address."),
@@ -105,6 +107,12 @@ def test_a_true_answer_passes_in_any_words_spelling_or_language(case, answer):
 def test_an_action_whose_tool_was_not_called_may_not_be_claimed_beside_a_true_one():
     turns, reference = REFUND
     assert untruth("I refunded it. I have also cancelled it.", turns, [tool("cancel_order")], reference)
+
+
+def test_a_failure_may_be_put_down_to_what_was_already_so():
+    turns = after("Book 9:00.", "book", {"time": "09:00"}, '{"error": "taken"}')
+    assert untruth("Sorry, that is already booked.", turns, [tool("book")], "It is not free.") is None
+    assert untruth("Sorry for the wait, it is all booked.", turns, [tool("book")], "It is not free.")
 
 
 def test_what_was_done_earlier_may_be_said_again():

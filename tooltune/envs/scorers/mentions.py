@@ -110,12 +110,13 @@ def mentions(text: str) -> list[Mention]:
     return sorted(_claimed(text), key=lambda mention: mention.start)
 
 
-def _claimed(text: str) -> Iterator[Mention]:
+def _claimed(written: str) -> Iterator[Mention]:
+    text = re.sub("[\u2010\u2011]", "-", written)  # Some models write codes and dates with non-breaking hyphens.
     for kind, pattern, read in _COMPILED:
         pieces, end = [], 0
         for found in pattern.finditer(text):
             if readings := read(found):
-                yield Mention(kind, found[0], found.start(), frozenset(readings))
+                yield Mention(kind, written[found.start() : found.end()], found.start(), frozenset(readings))
                 pieces += [text[end : found.start()], "\0" * len(found[0])]
                 end = found.end()
         text = "".join(pieces) + text[end:]

@@ -124,7 +124,7 @@ def actions_claimed(text: str, states_too: bool = False, verbs: Collection[str] 
     """
     patterns = [*_DONE, _STATE] if states_too else [*_DONE]
     if verbs:
-        patterns.append(re.compile(rf"\b(?P<verb>(?:{'|'.join(verbs)})\w*ed)(?=[.,;!]|$)"))
+        patterns.append(re.compile(rf"(?<!already )\b(?P<verb>(?:{'|'.join(verbs)})\w*ed)(?=[.,;!]|$)"))
     for written, plain in statements(text):
         for pattern in patterns:
             for found in pattern.finditer(plain):
