@@ -1,12 +1,17 @@
-"""The CPU time from a file to tokens with a cold cache: against `convert`, and as a trace grows longer."""
+"""The CPU time from a file to tokens with a cold cache: against `convert`, and as a trace grows longer.
+
+It also times tokenising alone, without each of its shortcuts in turn.
+"""
 
 import argparse
 import json
 import os
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
+from unittest.mock import patch
 
 import psutil
 
@@ -60,6 +65,37 @@ def prepare(paths: list[Path], decontaminate: bool) -> list[Json]:
     return results
 
 
+def shortcuts(path: Path) -> Json:
+    """Seconds on the clock."""
+    from tooltune.config import ModelConfig, TargetConfig
+    from tooltune.data_prep.pipeline import traces_at
+    from tooltune.inference.adapters import ModelSpec
+    from tooltune.inference.tokenizers import load_format
+    from tooltune.training.data import pieces, render, tokenize
+
+    tokenizer, fmt = load_format(ModelSpec(ModelConfig(MODEL), TargetConfig()))
+    traces = traces_at(path)
+
+    def seconds() -> float:
+        started = time.perf_counter()
+        sum(map(len, tokenize.tokenise(traces, fmt, tokenizer)))
+        return round(time.perf_counter() - started, 1)
+
+    arms = {
+        "in one process": patch.object(tokenize.joblib, "cpu_count", lambda: 1),
+        "rendering each step": patch.object(render, "learn_cutting", lambda _: None),
+        "tokenising whole prompts": patch.object(pieces, "_safe_breaks", lambda *_: []),
+        "with all": nullcontext(),
+    }
+    results: Json = {"traces": len(traces)}
+    with tempfile.TemporaryDirectory() as caches:
+        for name, change in arms.items():
+            os.environ["TOOLTUNE_CACHE"] = str(Path(caches, name))
+            with change:
+                results[name] = seconds()
+        return results | {"with a warm cache": seconds()}
+
+
 def long_trace(steps: int, folder: Path) -> Path:
     turns = [Turn("user", "Add up the numbers from 1 on, one at a time, until I tell you to stop.")]
     for number in range(steps):
@@ -81,6 +117,7 @@ def main() -> None:
         isolated(generate, rows := folder / "rows.json", arguments.rows)
         converted = isolated(convert, rows)
         (prepared,) = isolated(prepare, [rows], True)
+        tokenising = isolated(shortcuts, rows)
         # Without BFCL's index, whose fixed cost would hide the growth. The first pair warms the process up.
         _, _, *runs = isolated(prepare, [long_trace(40, folder), long_trace(400, folder)] * 6, False)
     short, long = (median(run["cpu_seconds"] for run in runs[start::2]) for start in (0, 1))
@@ -91,6 +128,7 @@ def main() -> None:
             "prepare": prepared,
             "ratio": round(prepared["cpu_seconds"] / converted["cpu_seconds"], 2),
         },
+        "tokenising_seconds": tokenising,
         "one_trace": {
             "cpu_seconds_of_40_steps": short,
             "cpu_seconds_of_400_steps": long,
