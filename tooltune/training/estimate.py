@@ -8,11 +8,10 @@ from statistics import fmean
 import torch
 from transformers import PreTrainedConfig
 
-from tooltune.config import AUTO, Config, SharingConfig
+from tooltune.config import Config, SharingConfig
 from tooltune.envs.items import Benchmark
 from tooltune.envs.task_sets import TaskSet
 from tooltune.evaluation.suite import Suite
-from tooltune.formats.frames import has_own_form
 from tooltune.inference.models import pick_dtype
 from tooltune.inference.pretrained import load_config
 from tooltune.store.records import Schedule
@@ -23,13 +22,15 @@ from tooltune.training.job import Setup
 from tooltune.training.pace import Pace
 from tooltune.training.prefix_tree import memory
 from tooltune.training.prefix_tree.plan import BUSY_TOKENS, packer_for
-from tooltune.training.retention import is_checked
+from tooltune.training.retention import examples_to_decode, is_checked, may_call_tools, replays_with_kl
 from tooltune.training.scoring import FIT_STEPS
 from tooltune.utils.progress import duration
 
 # What one decoded reply costs with its prompt, in tokens of a forward pass. Over one tool list, prompts share most.
 _REPLY_TOKENS = 500
 _OWN_REPLY_TOKENS = 200
+# An example of decoded replay, which shares its tool list with others.
+_EXAMPLE_TOKENS = 160
 # A round of replay, and the cost of finding the null space in rounds.
 _ROUND_TOKENS = 1100
 _NULL_SPACE_ROUNDS = 8
@@ -81,16 +82,17 @@ def _seconds(
     update = fmean(each.computed_tokens for each in sample) * pace.training(_SEEN_SHARE * length)
     general_reply = _REPLY_TOKENS * pace.forward(_GENERAL_CONTEXT)
     phases = {"replay": 0.0, "updates": schedule.updates * update, "scoring": 0.0}
-    calls_tools = has_own_form(setup.tokenizer) or bool(setup.start.card)
-    if calls_tools and config.data.replay == AUTO:
+    calls_tools = may_call_tools(setup)
+    if calls_tools and replays_with_kl(config, setup):
         uses = schedule.updates * replay.rounds_per_update(updates.traces_per_update)
         trained_round = _ROUND_TOKENS * pace.training(_GENERAL_CONTEXT)
         phases["replay"] = replay.rounds_wanted(uses) * _ROUND_TOKENS * pace.forward(_GENERAL_CONTEXT)
         phases["replay"] += _NULL_SPACE_ROUNDS * trained_round * bool(config.kl.null_space)
         phases["updates"] += uses * trained_round
     elif calls_tools and config.data.replay:
-        phases["replay"] = replay.examples_wanted(len(updates.dataset), config.data.replay) * general_reply
-        phases["updates"] /= 1 - config.data.replay
+        examples = examples_to_decode(config, len(updates.dataset))
+        phases["replay"] = examples * general_reply
+        phases["updates"] += examples * schedule.epochs * _EXAMPLE_TOKENS * pace.training(_GENERAL_CONTEXT)
     if suite:
         own, general = _replies(config, schedule, suite)
         phases["scoring"] = own * _OWN_REPLY_TOKENS * pace.forward(length) + general * general_reply

@@ -49,6 +49,23 @@ def is_checked(config: EvalConfig) -> bool:
     return config.enabled if config.retention is None else config.retention
 
 
+def may_call_tools(setup: Setup) -> bool:
+    """What can be told of the starting model without asking it."""
+    return has_own_form(setup.tokenizer) or bool(setup.start.card)
+
+
+def replays_with_kl(config: Config, setup: Setup) -> bool:
+    """KL can only hold a model to replies in a form that it already writes."""
+    return config.data.replay == AUTO and _starting_model(setup).target == setup.target
+
+
+def examples_to_decode(config: Config, own_traces: int) -> int:
+    """For replay without KL."""
+    if config.data.replay == AUTO:
+        return min(own_traces, _MOST_DECODED)
+    return replay.examples_wanted(own_traces, config.data.replay)
+
+
 def warn_if_set_to_forget(config: Config, samples: Sequence[Trace]) -> None:
     """For a starting model that can call tools."""
     tools = {tool.name for trace in samples for tool in trace.tools}
@@ -77,11 +94,10 @@ class RetentionGuard:
         """Checks the starting model, and makes what is replayed. `data.replay=auto` makes so many `rounds`."""
         job = self._job
         config = self._config
-        has_a_form = has_own_form(job.setup.tokenizer)
         is_auto = config.data.replay == AUTO
-        may_replay = (has_a_form or job.setup.start.card) if is_auto else config.data.replay
+        may_replay = may_call_tools(job.setup) if is_auto else config.data.replay
         if not self._is_checked and not may_replay:
-            if has_a_form:
+            if has_own_form(job.setup.tokenizer):
                 warn_if_set_to_forget(config, self._samples)
             return Replayed()
         spec = _starting_model(job.setup)
@@ -91,15 +107,12 @@ class RetentionGuard:
             warn_if_set_to_forget(config, self._samples)
             if self._is_checked:
                 self._check("base", spec, source, BASE_MODEL)
-            # KL can only hold a model to replies in a form that it already writes.
-            if is_auto and spec.target == job.setup.target:
+            if replays_with_kl(config, job.setup):
                 replayed = Replayed(
                     [], job.ranks.once(lambda: replay.known_replay(job, self._samples, rounds, encoding))
                 )
-            elif is_auto:
-                replayed = self._decoded(source, min(own_traces, _MOST_DECODED), encoding)
             elif config.data.replay:
-                replayed = self._decoded(source, replay.examples_wanted(own_traces, config.data.replay), encoding)
+                replayed = self._decoded(source, examples_to_decode(config, own_traces), encoding)
         elif config.data.replay and not is_auto:
             log.warning("The starting model cannot call tools yet, so data.replay has nothing to keep, and adds none.")
         del source
