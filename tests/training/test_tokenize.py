@@ -136,9 +136,8 @@ def test_the_text_rendered_and_tokenised_grows_as_the_trace_does(monkeypatch):
     assert sizes[1] < 10 * sizes[0]
 
 
-def test_several_processes_give_the_same_tokens_in_the_same_order(monkeypatch):
+def test_several_batches_give_the_same_tokens_in_the_same_order(monkeypatch):
     monkeypatch.setattr(tokenize, "_BATCH", 2)
-    monkeypatch.setattr(tokenize.joblib, "cpu_count", lambda: 2)
     tokenizer = tiny.tokenizer()
     fmt = format_for(tokenizer, TargetConfig())
     traces = list(sets.traces("traces", 20, 0))

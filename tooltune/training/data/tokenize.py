@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import joblib
 import numpy as np
 
 from tooltune import formats
@@ -21,11 +20,9 @@ from tooltune.utils.progress import shown
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-# Traces that are rendered by one process, tokenised together and cached as one file.
+# Traces that are tokenised together and cached as one file.
 _BATCH = 256
 _CACHED_FROM = 32
-# With less work than this for each, other processes take longer to start than they save.
-_BATCHES_FOR_A_PROCESS = 4
 _REFUSED = Step(np.empty(0, np.int32), prompt=0)
 
 
@@ -41,27 +38,15 @@ def _batches(
 ) -> Iterator[list[dict[int, Step]]]:
     batches = [traces[start : start + _BATCH] for start in range(0, len(traces), _BATCH)]
     paths = _cache_paths(batches, fmt, tokenizer) if len(traces) >= _CACHED_FROM else [None] * len(batches)
-    cached = [token_cache.load(path, len(batch)) if path else None for batch, path in zip(batches, paths, strict=True)]
-    missing = [batch for batch, steps in zip(batches, cached, strict=True) if steps is None]
-    rendered = _rendered(missing, fmt)
+    cutting = render.learn_cutting(fmt)
     pieces = PieceTokenizer(tokenizer, fmt)
-    for steps, path in zip(cached, paths, strict=True):
+    for batch, path in zip(batches, paths, strict=True):
+        steps = token_cache.load(path, len(batch)) if path else None
         if steps is None:
-            steps = pieces.steps(next(rendered))
+            steps = pieces.steps(render.render(batch, fmt, cutting))
             if path:
                 token_cache.save(path, steps)
         yield steps
-    next(rendered, None)  # joblib warns of a generator that is not run to its end.
-
-
-def _rendered(batches: list[Sequence[Trace]], fmt: Format) -> Iterator[list[list[render.Passage]]]:
-    """Templates run in Python, so they are spread over processes. The tokenizer has threads of its own."""
-    if not batches:
-        return
-    cutting = render.learn_cutting(fmt)
-    processes = max(1, min(joblib.cpu_count(), len(batches) // _BATCHES_FOR_A_PROCESS))
-    parallel = joblib.Parallel(processes, return_as="generator", batch_size=1, idle_worker_timeout=5)
-    yield from parallel(joblib.delayed(render.render)(batch, fmt, cutting) for batch in batches)
 
 
 def _cache_paths(batches: list[Sequence[Trace]], fmt: Format, tokenizer: PreTrainedTokenizerBase) -> list[Path | None]:
