@@ -62,8 +62,9 @@ def describe(
     weights = _weights(shape) * (setup.model.bits / 8 if setup.model.bits else dtype.itemsize)
     tokens = longest(updates.dataset) + updates.packer.budget
     activations = tokens * layers * memory.values_in_a_layer(shape) * dtype.itemsize
+    epochs = "1 epoch" if schedule.epochs == 1 else f"{schedule.epochs:.3g} epochs"
     lines = [
-        f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {schedule.epochs:.3g} epochs.",
+        f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {epochs}.",
         f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type} ({listed}).",
         f"Memory: {weights / 2**30:.1f} GiB of weights, and about {activations / 2**30:.1f} GiB of activations, "
         "or less with checkpointing.",
