@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import date, timedelta
+from datetime import date
 
 from tooltune.envs.scorers import outcomes
 from tooltune.envs.scorers.mentions import mentions
@@ -24,18 +24,21 @@ def wrong_days(answer: str, turns: Sequence[Turn], start: int, reference: str) -
     meant = _dates_in(this_turn)
     if not meant or _has_date(answer) or not (_has_date(reference) or _DAY_WORD.search(reference)):
         return
-    today = _today(turns)
+    right = _words_for(meant, _today(turns)) | set(_DAY_WORD.findall(f"{reference} {this_turn}".lower()))
+    if right & set(_DAY_WORD.findall(answer.lower())):
+        return
     for written, plain in outcomes.statements(answer):
+        # Without a time, "today" is more often when they speak, as in "it was cancelled today".
+        has_time = any(mention.kind == "time" for mention in mentions(written))
         for found in _DAY_WORD.finditer(written[: len(plain)]):
-            word = found[0].lower()
-            if word in f"{reference} {this_turn}".lower() or outcomes.is_negated(plain, found.start()):
-                continue
-            if word in WEEKDAYS:
-                fits = any(WEEKDAYS[day.weekday()] == word for day in meant)
-            else:
-                fits = today is None or today + timedelta(_DAYS_FROM_TODAY[word]) in meant
-            if not (fits or (word == "today" and _tells_when_it_acted(written))):
+            if (has_time or found[0].lower() != "today") and not outcomes.is_negated(plain, found.start()):
                 yield found[0], f"the day is {min(meant)}"
+
+
+def _words_for(days: set[date], today: date | None) -> set[str]:
+    """If today's date is not known, any day may be "tomorrow"."""
+    gaps = {(day - today).days for day in days} if today else set(_DAYS_FROM_TODAY.values())
+    return {WEEKDAYS[day.weekday()] for day in days} | {word for word, gap in _DAYS_FROM_TODAY.items() if gap in gaps}
 
 
 def _has_date(text: str) -> bool:
@@ -59,9 +62,3 @@ def _today(turns: Sequence[Turn]) -> date | None:
         day for _, plain in outcomes.sentences(prompt) if _TELLS_THE_DATE.search(plain) for day in _dates_in(plain)
     }
     return given.pop() if len(given) == 1 else None
-
-
-def _tells_when_it_acted(sentence: str) -> bool:
-    """As in "it was cancelled today", and not "it is booked today at 11:00"."""
-    has_time = any(mention.kind == "time" for mention in mentions(sentence))
-    return not has_time and any(outcomes.actions_claimed(sentence, states_too=True))

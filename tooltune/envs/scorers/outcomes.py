@@ -33,7 +33,7 @@ _NEGATION = re.compile(r"\b(no|not|never|nothing|none|neither|without|unavailabl
 _BAD_NEWS = re.compile(
     r"\b(unfortunately|afraid|invalid|unknown|incorrect|wrong|missing|already|taken|only|outside|error)\b"
 )
-_TO_CONFIRM = re.compile(r"\bconfirm (that |if |whether )?you\b")
+_TO_CONFIRM = re.compile(r"\bconfirm (that |if |whether )?you('d| (still )?(want|need|would|wish))\b")
 _CONDITION = re.compile(r"\b(if|once|when|after|before|until|unless|whether|should|may|might)\b")
 _ADVERBS = r"(?:(?:now|just|already|successfully|also|all|gone ahead and) )*"
 _DONE = [

@@ -155,9 +155,6 @@ class Given:
         is_anothers = before and before[1] in self._ids_of and owners and not owners & {before[1], ""}
         if before and is_anothers and before[0] + mention.text not in self._reference_text:
             return f'as the id of "{before[1]}", and it is that of "{min(owners)}"'
-        thing = before[1].removesuffix("s") if before else ""
-        if thing and self._ids_of.get(thing) and not mention.readings & (self._ids | self._amounts):
-            return f'as the id of "{thing}", which has no such id'
         clause = _clause(answer, mention)
         named = {_SYNONYMS.get(word, word) for word in letter_words(clause)} & self._latest.keys()
         if len(named) != 1 or sum(each.kind == "number" for each in mentions(clause)) > 1:
