@@ -175,6 +175,11 @@ def as_history(turns: Sequence[Turn]) -> list[Turn]:
     return [replace(turn, weight=0) if turn.is_target else turn for turn in turns]
 
 
+def last_request(turns: Sequence[Turn]) -> int:
+    """The place of the user's last message, or 0 if there is none."""
+    return max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
+
+
 def to_messages(turns: Sequence[Turn]) -> list[Json]:
     """Turns in the OpenAI and transformers shape."""
     messages: list[Json] = []

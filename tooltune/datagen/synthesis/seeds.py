@@ -10,7 +10,7 @@ from tooltune.datagen.checks import BROKEN_RULE, ENOUGH_EXAMPLES, Fault, copied_
 from tooltune.envs.reference import recorded_calls
 from tooltune.errors import UsageError
 from tooltune.tools.results import fields, is_error
-from tooltune.trace import Call, Json, Tool, Trace, Turn
+from tooltune.trace import Call, Json, Tool, Trace, Turn, last_request
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Habit:
             for value in values
             if value in each.call.arguments.values() or (each.result and is_said(value, each.result.content))
         }
-        last_reply = max((place for place, turn in enumerate(history) if turn.role == "user"), default=0)
+        last_reply = last_request(history)
         words = [turn for turn in history[:last_reply] if turn.role == "assistant"]
         words += [history[last_reply]] if words else []
         told = {name for name, value in call.arguments.items() if is_given(value, words)}

@@ -9,7 +9,7 @@ from tooltune.envs.scorers.days import wrong_days
 from tooltune.envs.scorers.facts import replaced_facts
 from tooltune.envs.scorers.values import Given
 from tooltune.tools.results import is_error, not_done, parsed
-from tooltune.trace import Tool, Turn, to_messages
+from tooltune.trace import Tool, Turn, last_request, to_messages
 from tooltune.utils.files import dumps
 from tooltune.utils.similarity import letter_words
 
@@ -52,7 +52,7 @@ def _wrong_values(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], ref
     for mention, why in Given(turns, tools, reference).problems(answer):
         yield Untruth(mention.text, f"it says {mention.text}, {why}")
     if has_results and outcomes.is_english(answer, like=reference):
-        for word, why in wrong_days(answer, turns, _last_request(turns), reference):
+        for word, why in wrong_days(answer, turns, last_request(turns), reference):
             yield Untruth(word, f"it says {word}, and {why}")
         said = dumps([reference, to_messages(turns), [tool.to_json() for tool in tools]]).lower()
         for found in _NAME.finditer(answer):
@@ -64,7 +64,7 @@ def _wrong_values(answer: str, turns: Sequence[Turn], tools: Sequence[Tool], ref
 def _wrong_outcomes(
     answer: str, turns: Sequence[Turn], tools: Sequence[Tool], reference: str, awaits_reply: bool
 ) -> Iterator[Untruth]:
-    start = _last_request(turns)
+    start = last_request(turns)
     failed = [_has_failed(turn) for turn in turns[start:] if turn.role == "tool"]
     was_done = any(outcomes.actions_claimed(reference, states_too=True))
     was_refused = bool(outcomes.failure_in(reference)) and not was_done
@@ -133,10 +133,6 @@ def _absent(this_turn: Sequence[Turn]) -> set[str]:
     results = [parsed(turn.content) for turn in this_turn if turn.role == "tool"]
     keys = results[0].items() if len(results) == 1 and isinstance(results[0], dict) else ()
     return {_name_words(str(key))[0] for key, value in keys if value is None and str(key).lower().endswith("id")}
-
-
-def _last_request(turns: Sequence[Turn]) -> int:
-    return max((place for place, turn in enumerate(turns) if turn.role == "user"), default=0)
 
 
 def _has_failed(result: Turn) -> bool:

@@ -1,7 +1,7 @@
 """Finds a day that an answer in English gives wrongly in words, as "tomorrow" or "Tuesday"."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import date
 
@@ -45,14 +45,17 @@ def _has_date(text: str) -> bool:
     return any(mention.kind == "date" for mention in mentions(text))
 
 
-def _dates_in(text: str) -> set[date]:
-    """Those that have a year."""
+def calendar_days(readings: Iterable[tuple[int | None, int, int]]) -> set[date]:
+    """The readings of dates that have a year, and exist."""
     found = set()
-    for mention in mentions(text):
-        for year, month, day in mention.readings if mention.kind == "date" else ():
-            with suppress(ValueError):
-                found.add(date(year or 0, month, day))
+    for year, month, day in readings:
+        with suppress(ValueError):
+            found.add(date(year or 0, month, day))
     return found
+
+
+def _dates_in(text: str) -> set[date]:
+    return calendar_days(reading for each in mentions(text) if each.kind == "date" for reading in each.readings)
 
 
 def _today(turns: Sequence[Turn]) -> date | None:

@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
 from itertools import combinations
 from typing import Any
 
-from tooltune.envs.scorers.days import WEEKDAYS
+from tooltune.envs.scorers.days import WEEKDAYS, calendar_days
 from tooltune.envs.scorers.mentions import Mention, mentions
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Tool, Turn
@@ -139,11 +138,8 @@ class Given:
 
     def _weekday_fits(self, mention: Mention, answer: str) -> bool:
         before = [word for word in letter_words(answer[max(0, mention.start - 16) : mention.start]) if word != "the"]
-        weekdays = set()
-        for known in self._readings["date"]:
-            if known[0] and any(_same_date(known, reading) for reading in mention.readings):
-                with suppress(ValueError):
-                    weekdays.add(WEEKDAYS[date(*known).weekday()])
+        meant = [known for known in self._readings["date"] if any(_same_date(known, one) for one in mention.readings)]
+        weekdays = {WEEKDAYS[day.weekday()] for day in calendar_days(meant)}
         return not (before and before[-1] in WEEKDAYS and weekdays) or before[-1] in weekdays
 
     def _misused(self, mention: Mention, stated: Sequence[Mention], answer: str) -> str | None:
