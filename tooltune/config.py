@@ -272,7 +272,7 @@ def _trainer_defaults() -> dict[str, Any]:
         "learning_rate": 4e-4,
         "lr_scheduler_type": "cosine",
         "warmup_steps": 0.05,
-        "per_device_train_batch_size": 8,
+        "per_device_train_batch_size": AUTO,
         "gradient_accumulation_steps": 1,
         "max_length": None,
         "logging_steps": 5,

@@ -21,6 +21,8 @@ from tooltune.training.losses.kl import kl_divergence
 from tooltune.training.losses.margin import lost_margin
 from tooltune.training.losses.sft import cross_entropy
 
+# What `auto` stands for until the data is read. The run then sizes itself.
+_BEFORE_SIZING = {"num_train_epochs": 1, "per_device_train_batch_size": 8}
 _REFUSED = {
     "tooltune builds its own batches and labels; see the sharing.* keys": (
         "packing packing_strategy eval_packing padding_free assistant_only_loss completion_only_loss truncation_mode "
@@ -93,8 +95,7 @@ def _check_names(section: str, given: Mapping[str, Any], kind: type[SFTConfig | 
             raise UsageError(f"{section}.{key} is not an option of {kind.__name__}.{did_you_mean(key, defaults)}")
         takes = type(defaults[key])
         no_limit = key == "max_length" and value is None
-        is_chosen = key == "num_train_epochs" and value == AUTO
-        if takes in (int, float) and not isinstance(value, int | float) and not no_limit and not is_chosen:
+        if takes in (int, float) and not isinstance(value, int | float) and not no_limit:
             raise UsageError(f"{section}.{key}={value} is not a number. Give one.")
         if takes is bool and key != "init_lora_weights" and not isinstance(value, bool):
             raise UsageError(f"{section}.{key}={value} is not true or false. Give one of those.")
@@ -108,8 +109,7 @@ def _check_trainer(trainer: Mapping[str, Any], method: str) -> None:
     for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "max_length", "save_total_limit"):
         if trainer[name] is not None and not (type(trainer[name]) is int and trainer[name] > 0):
             raise UsageError(f"trainer.{name}={trainer[name]} must be a whole number above 0.")
-    no_epoch = trainer["num_train_epochs"] != AUTO and trainer["num_train_epochs"] <= 0
-    if (no_epoch and trainer.get("max_steps", -1) <= 0) or trainer.get("max_steps") == 0:
+    if (trainer["num_train_epochs"] <= 0 and trainer.get("max_steps", -1) <= 0) or trainer.get("max_steps") == 0:
         raise UsageError("There would be no step to train. Raise trainer.num_train_epochs or trainer.max_steps.")
     if trainer["learning_rate"] < 0:
         raise UsageError("trainer.learning_rate is negative. Give 0 or more.")
@@ -137,7 +137,7 @@ def _preference_terms(args: DPOConfig) -> list[tuple[float, Loss]]:
 
 def trainer_args(config: Config) -> TrainerArgs:
     """The trainer makes one call for each update, so accumulation is folded into the batch size."""
-    trainer = config.trainer
+    trainer = config.trainer | {key: value for key, value in _BEFORE_SIZING.items() if config.trainer[key] == AUTO}
     model = config.model
     _check_trainer(trainer, config.method)
     if model.bits:
@@ -149,8 +149,6 @@ def trainer_args(config: Config) -> TrainerArgs:
         raise UsageError("tooltune shards with FSDP2. Set fsdp_version: 2 in accelerate's config.")
     dtype = pick_dtype(model, device)
     options = dict(trainer)
-    if options["num_train_epochs"] == AUTO:
-        del options["num_train_epochs"]  # It is set once the data is read.
     checkpointing = options.get("activation_checkpointing")
     options["activation_checkpointing"] = bool(checkpointing)
     options["per_device_train_batch_size"] *= options.pop("gradient_accumulation_steps")

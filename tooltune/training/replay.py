@@ -42,7 +42,7 @@ NEW_TOKENS = 160
 _ENDS_OF_IDS = {THANKS: "thanks", SMALL_TALK: "small_talk", MISSING_ARGUMENT: "missing"}
 _OVER_OWN_TOOLS = (_ENDS_OF_IDS[THANKS], _ENDS_OF_IDS[SMALL_TALK], OFF_TOPIC)
 # A round is about eight requests over one tool list.
-_TRACES_FOR_A_ROUND = 8
+_TRACES_FOR_A_ROUND = 32
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
 GENERAL_ROUNDS = 4

@@ -6,7 +6,7 @@ from contextlib import chdir, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from tooltune.config import C, Config, flatten
+from tooltune.config import AUTO, C, Config, flatten
 from tooltune.data_prep.audit import EDITION
 from tooltune.data_prep.pipeline import TODAYS_RULES, ReadingRules
 from tooltune.data_prep.sources import Source
@@ -111,6 +111,13 @@ def check_folder(config: Config, claim: Claim) -> None:
 def stored_schedule(config: Config) -> Schedule | None:
     """A resumed run keeps the length that it was given, however `auto` would choose today."""
     return Run.open(config.resume).record.schedule if config.resume and is_run(config.resume) else None
+
+
+def stored_traces_per_update(config: Config) -> int | None:
+    """A resumed run keeps the batch that `auto` gave it, on any number of ranks."""
+    if config.resume and is_run(config.resume) and config.trainer["per_device_train_batch_size"] == AUTO:
+        return Run.open(config.resume).record.traces_per_step
+    return None
 
 
 def reading_rules(template_edition: int) -> ReadingRules:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import shlex
 import shutil
 import tempfile
@@ -59,6 +60,10 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -
         setup = check_setup(config, ranks, claim)
         sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
+        smallest = setup.args.per_device_train_batch_size * ranks.size
+        batch = ranks.once(lambda: resume.stored_traces_per_update(config))
+        batch = batch or schedule.traces_per_update(config, smallest, data.dataset)
+        setup.args.per_device_train_batch_size = math.ceil(batch / ranks.size)
         traces_per_step = setup.args.per_device_train_batch_size * ranks.size
         length = ranks.once(lambda: resume.stored_schedule(config))
         length = length or schedule.choose(config, setup.args, len(data.dataset), len(data.held_out), traces_per_step)
