@@ -29,6 +29,12 @@ class Tool:
         """The JSON Schema that a runtime will be given. The normal form stands in where none was written."""
         return self.parameters if self.written is None else self.written
 
+    @property
+    def defaults(self) -> Json:
+        """The values that its schema gives to arguments that are left out."""
+        schemas = self.parameters.get("properties", {}).items()
+        return {key: each["default"] for key, each in schemas if isinstance(each, dict) and "default" in each}
+
     def to_json(self) -> Json:
         """In OpenAI's shape, with the schema in normal form."""
         return self._with(self.parameters)

@@ -176,6 +176,24 @@ def test_own_traces_give_match_names_and_f1():
     assert (half.error, half.measures) == ("wrong value", {"tool_name_accuracy": 1.0, "argument_f1": 0.5})
 
 
+@pytest.mark.parametrize(
+    "wanted, made, error",
+    [
+        ({}, {"remote": "origin"}, None),
+        ({"remote": "origin", "force": False}, {}, None),
+        ({}, {"remote": "fork"}, "unknown argument"),
+        ({"remote": "fork"}, {"remote": "origin"}, "missing argument"),
+        ({}, {"force": 0}, "unknown argument"),
+    ],
+)
+def test_an_argument_that_is_left_out_has_its_default(wanted, made, error):
+    optional = {"remote": {"type": "string", "default": "origin"}, "force": {"type": "boolean", "default": False}}
+    trace = tiny.trace([tiny.tool("push", required=[], **optional)], tiny.user("Push."), tiny.calls(("push", wanted)))
+    (item,) = steps.benchmark([trace], None).items
+    verdict = steps.judge(item, Reply("", (Call("push", made),)))
+    assert (verdict.error, verdict.measures["argument_f1"]) == (error, 0.0 if error else 1.0)
+
+
 def test_scores_are_printed_on_a_terminal_that_has_only_ascii(tmp_path):
     tiny.write(tmp_path / "predictions.jsonl", [{"id": "irrelevance_1", "calls": []}])
     assert "100.0" in tiny.run("score", "predictions.jsonl", cwd=tmp_path, PYTHONIOENCODING="ascii").stdout

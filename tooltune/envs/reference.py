@@ -71,7 +71,7 @@ class Matcher:
     """
 
     def __init__(self, trace: Trace) -> None:
-        self._schemas = {tool.name: tool.parameters.get("properties", {}) for tool in trace.tools}
+        self._defaults = {tool.name: tool.defaults for tool in trace.tools}
         self._free = set(trace.free_arguments)
         self._said = "\n".join(turn.content for turn in trace.turns if turn.role in ("system", "user"))
         # For each recorded value, the keys under which real results had another, and that other.
@@ -115,9 +115,7 @@ class Matcher:
         return call.name == wanted.name and self.differing(call, wanted) == ({}, {})
 
     def _with_defaults(self, call: Call) -> Json:
-        schemas = self._schemas.get(call.name, {}).items()
-        defaults = {key: each["default"] for key, each in schemas if isinstance(each, dict) and "default" in each}
-        return defaults | call.arguments
+        return self._defaults.get(call.name, {}) | call.arguments
 
     def _same_value(self, key: str, given: Any, right: Any) -> bool:
         if isinstance(given, dict) and isinstance(right, dict):

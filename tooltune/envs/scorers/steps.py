@@ -1,12 +1,12 @@
 """The user's held-out traces as a benchmark. Each target step is an item, with the true history before it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tooltune.envs.items import OWN_TRACES, Benchmark, Item, fixed_sample
 from tooltune.envs.verdicts import Verdict, unusable
-from tooltune.trace import Call, Json, Reply, Trace
+from tooltune.trace import Call, Json, Reply, Tool, Trace
 
 
 def benchmark(traces: Sequence[Trace], limit: int | None) -> Benchmark:
@@ -24,8 +24,9 @@ def _item(number: int, trace: Trace, turn: int) -> Item:
 
 def judge(item: Item, reply: Reply) -> Verdict:
     """Right if the reply makes exactly the trace's calls, in any order. Words are not compared."""
-    wanted = [Call(**call) for call in item.expected]
-    made = list(reply.calls or ())
+    tools = {tool.name: tool for tool in item.tools}
+    wanted = [_without_defaults(Call(**call), tools) for call in item.expected]
+    made = [_without_defaults(call, tools) for call in reply.calls or ()]
     broken = unusable(reply)
     error = broken or _error(made, wanted)
     if error is None and item.needs_words and not reply.has_words:
@@ -36,6 +37,15 @@ def judge(item: Item, reply: Reply) -> Verdict:
         "argument_f1": 0.0 if broken else _argument_f1(made, wanted, if_none=float(same_tools)),
     }
     return Verdict(item.id, item.category, error is None, error is None, error, measures)
+
+
+def _without_defaults(call: Call, tools: Mapping[str, Tool]) -> Call:
+    """To give an argument its schema's default is the same as to leave it out."""
+    defaults = tools[call.name].defaults if call.name in tools else {}
+    alike = {
+        key for key in call.arguments.keys() & defaults if value_key(call.arguments[key]) == value_key(defaults[key])
+    }
+    return Call(call.name, {key: value for key, value in call.arguments.items() if key not in alike})
 
 
 def value_key(value: Any) -> object:
