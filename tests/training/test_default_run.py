@@ -2,10 +2,12 @@
 
 import json
 import re
+import signal
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -18,9 +20,10 @@ from tooltune.data_prep.pipeline import tasks_at
 from tooltune.evaluation.seen import request_keys, trained_requests
 from tooltune.reporting import outcome
 from tooltune.store.records import Counts, EvalRecord, RunRecord, Schedule, TrainingFit
+from tooltune.trace import Call
 from tooltune.training import schedule
 from tooltune.training.data.batching import Extras, Updates
-from tooltune.training.data.datum import Example
+from tooltune.training.data.datum import Datum, Example
 from tooltune.training.trainer import TreeTrainer
 
 
@@ -41,6 +44,78 @@ def native(plain, once):
 def test_the_length_follows_the_data(traces, epochs, updates, held_out_until):
     found = schedule.choose(Config(), SimpleNamespace(max_steps=-1), traces, held_out=2, traces_per_update=8)
     assert (found.epochs, found.updates, found.held_out_until) == (epochs, updates, held_out_until)
+
+
+def _sharing(prefix, own, count):
+    ids = [np.concatenate([np.zeros(prefix), np.full(own, number + 1)]).astype(np.int32) for number in range(count)]
+    return [Example([Datum(each, np.arange(len(each)) >= prefix)]) for each in ids]
+
+
+@pytest.mark.parametrize(
+    "prefix, own, count, smallest, batch",
+    [
+        (1000, 30, 399, 8, 8),
+        (1000, 30, 400, 8, 16),
+        (1000, 30, 2000, 8, 32),
+        (1000, 100, 2000, 8, 16),
+        (1000, 300, 2000, 8, 8),
+        (10, 300, 2000, 8, 8),
+        (1000, 30, 2000, 64, 64),
+    ],
+)
+def test_the_batch_grows_only_for_many_short_traces_over_one_tool_list(prefix, own, count, smallest, batch):
+    dataset = _sharing(prefix, own, count)
+    assert schedule.traces_per_update(Config(), smallest, dataset) == batch
+    assert schedule.traces_per_update(Config(method="dpo"), smallest, dataset) == smallest
+    assert schedule.traces_per_update(Config(trainer={"per_device_train_batch_size": 8}), smallest, dataset) == smallest
+
+
+def _weather_requests(count):
+    return [
+        tiny.trace([tiny.WEATHER], tiny.user(f"City {number}?"), tiny.calls(("weather", {"city": f"{number}"})))
+        for number in range(count)
+    ]
+
+
+def test_a_resumed_run_keeps_the_batch_that_it_chose(cli, plain, monkeypatch):
+    tiny.write("own.jsonl", _weather_requests(40))
+    monkeypatch.setattr(schedule, "_FEWEST_UPDATES", 2)
+    monkeypatch.setattr(schedule, "_CHEAP_DOUBLING", 2)
+    result = cli(*plain, "data.path=own.jsonl", "trainer.num_train_epochs=1", "eval=none", "output_dir=run")
+    assert "3 updates of 16 traces" in result.err and tiny.metrics("run")["best"]["step"] == 3
+    monkeypatch.setattr(schedule, "_LARGEST_BATCH", 8)
+    assert "3 updates of 16 traces" in cli("train", "resume=run").err
+
+
+def test_a_convention_that_shows_late_in_the_data_is_not_contradicted(cli, native, able):  # noqa: F811
+    tools = (tiny.WEATHER, tiny.tool("show_menu"))
+    late = tiny.trace(tools, tiny.user("Hello there"), tiny.calls(("show_menu", {})))
+    tiny.write("own.jsonl", [*(trace.with_tools(tools) for trace in _weather_requests(40)), late])
+    cli(*native, "data.path=own.jsonl", "data.validation=0", "trainer.max_steps=2", "eval=none", "output_dir=run")
+    assert tiny.read("run/replay.jsonl") and "small_talk" not in Path("run/replay.jsonl").read_text()
+
+
+def test_the_training_fit_is_drawn_from_all_of_the_data(cli, plain, able):  # noqa: F811
+    tiny.write("own.jsonl", _weather_requests(80))
+    able.calls = {f"City {number}?": (Call("weather", {"city": f"{number}"}),) for number in range(40)}
+    cli(*plain, "data.path=own.jsonl", "trainer.max_steps=1", "eval.retention=false", "output_dir=run")
+    fit = tiny.metrics("run")["training_fit"]
+    assert fit["steps"] == 32 and 8 < fit["right"] < 24
+
+
+def test_a_signal_stops_the_references_pass_and_the_run_goes_on_later(cli, native, able, monkeypatch):  # noqa: F811
+    attach = TreeTrainer._attach_reference
+
+    def signalled(trainer):
+        signal.raise_signal(signal.SIGTERM)
+        attach(trainer)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TreeTrainer, "_attach_reference", signalled)
+        stopped = cli(*native, "trainer.max_steps=2", "eval=none", "output_dir=run", code=130)
+    assert "Stopped before the first update" in stopped.err
+    cli("train", "resume=run")
+    assert tiny.metrics("run")["best"]["step"] == 2
 
 
 def test_held_out_traces_join_late_and_every_update_has_replay():

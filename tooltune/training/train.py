@@ -110,7 +110,7 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     guard.after_training()  # It may choose another epoch, so it comes before the adapter's other scores.
 
     if scorer and config.method == "sft":
-        scorer.score_fit(data.samples)
+        scorer.score_fit(data.drawn)
         release_memory()
     if scorer and config.eval.final and config.eval.split != "dev":
         scorer.score_final(config.eval.split)

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from random import Random
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
@@ -14,6 +15,7 @@ from tooltune.data_prep.ledger import MENDS, Draft, Ledger
 from tooltune.data_prep.pipeline import TODAYS_RULES, ReadingRules, prepare
 from tooltune.data_prep.sources import Source
 from tooltune.envs import bfcl
+from tooltune.evaluation.conventions import habits
 from tooltune.evaluation.seen import request_keys
 from tooltune.formats.base import Format
 from tooltune.messages.faults import Dropped
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_SAMPLES = 16
 _MAX_SAMPLES = 200
+_DRAWN = 32
 _LARGE_LOSS = 0.2
 
 
@@ -70,6 +73,7 @@ class TooLong:
 class Prepared:
     """`queries` holds the `request_keys` of the traces trained on, and `samples` some traces that show their tools.
 
+    `drawn` are a few at random, since a file's first may not be typical of it.
     `lost_calls` says why the rest would not teach the calls of the data, if that is so.
     """
 
@@ -78,6 +82,7 @@ class Prepared:
     report: Json
     queries: set[str]
     samples: list[Trace]
+    drawn: list[Trace]
     too_long: TooLong
     lost_calls: str | None
 
@@ -120,7 +125,8 @@ def encode_sources(
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
     queries = {key for trace in kept for key in request_keys(trace.turns)}
-    return Prepared(dataset, held_out, report, queries, _samples(kept), too_long, _lost_calls(ledger))
+    drawn = Random(0).sample(kept, min(len(kept), _DRAWN))
+    return Prepared(dataset, held_out, report, queries, _samples(kept), drawn, too_long, _lost_calls(ledger))
 
 
 def _lost_calls(ledger: Ledger) -> str | None:
@@ -191,12 +197,15 @@ def _refuse_unfit_steps(draft: Draft, steps: dict[int, Step], too_long: TooLong,
 
 
 def _samples(traces: list[Trace]) -> list[Trace]:
-    """The first few traces, and each later one that brings a new tool."""
+    """The first few traces, and each later one that brings a new tool or a new habit, such as a call for a greeting."""
     samples: list[Trace] = []
-    seen: set[str] = set()
+    tools: set[str] = set()
+    known: set[str] = set()
     for trace in traces:
         names = {tool.name for tool in trace.tools}
-        if len(samples) < _FIRST_SAMPLES or (len(samples) < _MAX_SAMPLES and not names <= seen):
+        shown = habits(trace)
+        if len(samples) < _FIRST_SAMPLES or not shown <= known or (len(samples) < _MAX_SAMPLES and not names <= tools):
             samples.append(trace)
-            seen |= names
+            tools |= names
+            known |= shown
     return samples

@@ -8,11 +8,12 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from tooltune.errors import UsageError
+from tooltune.errors import Stopped, UsageError
 from tooltune.ranks import Ranks
 from tooltune.training.data.batching import Updates
 from tooltune.training.data.datum import Datum, Example, TopTokens, datums_of
 from tooltune.training.prefix_tree.forward import Forward, Prediction
+from tooltune.training.prefix_tree.micro_batches import flattened
 from tooltune.utils import progress
 from tooltune.utils.files import atomic_file, read_json, write_json
 
@@ -79,9 +80,11 @@ class Reference:
         numbers = {datum: number for number, datum in enumerate(datums)}
         found: dict[int, T] = {}
         forward.model.eval()
-        for prediction in progress.shown(
-            forward.walk(everything.by_rank[self.ranks.rank]), "Running the reference", "micro-batches"
-        ):
+        batches = everything.by_rank[self.ranks.rank]
+        groups = sum(bool(batch.datums) for batch in flattened(batches))
+        for prediction in progress.shown(forward.walk(batches), "Running the reference", "micro-batches", groups):
+            if self.ranks.signalled and self.ranks.size == 1:  # Several ranks can agree to stop only after an update.
+                raise Stopped("Stopped before the first update.")
             found |= zip((numbers[datum] for datum in prediction.datums), read(prediction), strict=True)
         forward.model.train()
         self.tokens += everything.computed_tokens
