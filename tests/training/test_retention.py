@@ -4,6 +4,7 @@ import json
 import math
 from itertools import islice
 from pathlib import Path
+from random import Random
 
 import pytest
 from peft import PeftModel
@@ -13,6 +14,7 @@ from tests.shop import call, say
 from tooltune.data_prep.pipeline import tasks_at
 from tooltune.data_prep.synth import rehearsal
 from tooltune.envs import bfcl
+from tooltune.envs.verdicts import Verdict
 from tooltune.evaluation import retention
 from tooltune.evaluation.conventions import answered_by_a_call
 from tooltune.inference.local import LocalPolicy
@@ -27,6 +29,7 @@ class Able:
 
     def __init__(self):
         self.forgets = False
+        self.forgotten = set()
         self.thought = ""
         self.words = "In my own words."
         self.limits = set()
@@ -40,7 +43,7 @@ class Able:
             question = request.turns[-1].content
             self.asked.append(question)
             self.limits.add(request.sampling.max_new_tokens)
-            if self.forgets and isinstance(policy.loaded.model, PeftModel):
+            if (self.forgets or question in self.forgotten) and isinstance(policy.loaded.model, PeftModel):
                 yield index, call("find_user", email="nobody")
             elif question in self.calls and question.startswith(
                 ("Which book", "What rhymes", "Where does the name", "Who", "In what year")
@@ -75,6 +78,60 @@ def test_a_clear_loss_is_told_in_the_last_lines_the_report_and_the_card(cli, sho
     metrics = tiny.metrics("run")
     tasks = next(each for each in metrics["evals"] if each["name"] == "tasks-epoch-1")["categories"]["tasks"]
     assert metrics["best"]["score"] == tasks["strict"] / tasks["total"]
+
+
+def test_a_loss_that_the_sample_leaves_in_doubt_gets_a_second_look(cli, short, able):
+    sample, whole = (bfcl.load(None).benchmark("irrelevance", "dev", size).items for size in (16, None))
+    lost = [*sample[:2], *[item for item in whole if item not in sample][:6]]
+    able.forgotten = {item.question for item in lost}
+    for command in ([*short, "data.replay=0", "output_dir=run"], ["train", "resume=run"]):
+        assert "irrelevance from 48 to 40 of 48" in cli(*command).out
+        checks = [each["categories"] for each in tiny.metrics("run")["evals"] if each["name"].startswith("retention")]
+        assert [(each["irrelevance"]["total"], each["parallel"]["total"]) for each in checks] == [(48, 16)] * 2
+        assert able.asked.count(lost[0].question) == able.asked.count(lost[-1].question) == 2
+
+    cli(*short, "data.replay=0", "seed=1", "output_dir=again")
+    assert able.asked.count(lost[-1].question) == 3
+
+
+def _verdicts(category, rights):
+    return [
+        Verdict(f"{category} {n}", category, right, right, None if right else "x") for n, right in enumerate(rights)
+    ]
+
+
+def test_gains_on_the_probes_do_not_hide_a_loss_on_bfcl():
+    before, after = _verdicts("thanks", [False] * 6), _verdicts("thanks", [True] * 6)
+    for category in ("simple_python", "parallel", "irrelevance"):
+        before += _verdicts(category, [True] * 16)
+        after += _verdicts(category, [False] * 2 + [True] * 14)
+    [loss] = retention.clear_losses(before, after)
+    assert (loss.category, loss.before, loss.after, loss.items) == ("BFCL's items", 48, 42, 48)
+
+
+def share_found(losses, trials):
+    """How often the check reports a loss, where each category has this true one, beside flips by chance each way."""
+    rng = Random(0)
+    categories = {"simple_python": (80, 0.02), "parallel": (40, 0.04), "irrelevance": (48, 0.06)}
+    found = 0
+    for _ in range(trials):
+        before, after = [], []
+        for (category, (size, flips)), loss in zip(categories.items(), losses, strict=True):
+            pairs = rng.choices([(1, 0), (0, 1), (1, 1)], [loss + flips, flips, 1 - loss - 2 * flips], k=size)
+            before += _verdicts(category, [bool(was) for was, _ in pairs])
+            after += _verdicts(category, [bool(now) for _, now in pairs])
+        whole = set()
+        while True:
+            scored = [each for each in after if each.category in whole or int(each.id.split()[1]) < 16]
+            if not (doubtful := set(retention.in_doubt(before, scored)) - whole):
+                break
+            whole |= doubtful
+        found += bool(retention.clear_losses(before, scored))
+    return found / trials
+
+
+def test_the_check_mostly_finds_a_loss_of_ten_points_and_seldom_one_that_is_not_there():
+    assert share_found([0.1] * 3, trials=300) > 0.75 and share_found([0] * 3, trials=300) < 0.06
 
 
 @pytest.mark.parametrize(

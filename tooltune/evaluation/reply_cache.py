@@ -19,12 +19,12 @@ class ReplyCache:
         self._keys = {item.id: _key(item) for item in benchmark.items}
 
     def fill(self, predictions: Path) -> None:
-        """Starts an evaluation's file with what is known, unless it has begun."""
-        if predictions.exists():
-            return
+        """Adds to an evaluation's file the known replies that it lacks."""
+        begun = read_journal(predictions)
+        answered = {row["id"] for row in begun}
         known = self._known()
-        if rows := [known[key] for key in self._keys.values() if key in known]:
-            write_jsonl(predictions, rows)
+        if rows := [known[key] for name, key in self._keys.items() if key in known and name not in answered]:
+            write_jsonl(predictions, [*begun, *rows])
 
     def keep(self, predictions: Path) -> None:
         known = self._known() | {self._keys[row["id"]]: row for row in read_journal(predictions)}

@@ -1,7 +1,7 @@
 """The items of the retention check: what a model that calls tools should still do after tuning."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from tooltune.envs import bfcl
@@ -11,7 +11,7 @@ from tooltune.envs.scorers import steps
 from tooltune.envs.verdicts import Verdict
 from tooltune.errors import UsageError
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
-from tooltune.evaluation.stats import ALL_ITEMS, compare
+from tooltune.evaluation.stats import ALL_ITEMS, Comparison, compare
 from tooltune.store.records import Loss
 from tooltune.trace import Call, Reply, Tool, Trace, Turn
 
@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 
 NAME = "retention check"
 _BFCL_CATEGORIES = ["simple_python", "parallel", "irrelevance"]
+_BFCL_ITEMS = "BFCL's items"
+# A net loss of so many items earns a second look: in one category, or in all of BFCL's together.
+_DOUBT_IN_ONE = 2
+_DOUBT_IN_ALL = 3
 
 
 def _tool(name: str, description: str, **types: str) -> Tool:
@@ -78,11 +82,16 @@ def easy_calls() -> Benchmark:
     return Benchmark("easy calls", "dev", items, steps.judge)
 
 
-def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace], size: int) -> Benchmark:
-    """`size` items of each BFCL category. Without BFCL's data at hand it warns, and has only the probes."""
+def benchmark(bfcl_dir: str | None, trained_on: Sequence[Trace], size: int, whole: Collection[str] = ()) -> Benchmark:
+    """`size` items of each BFCL category, and all the dev items of those in `whole`.
+
+    Without BFCL's data at hand it warns, and has only the probes.
+    """
     items = []
     try:
-        items += bfcl.load(bfcl_dir).benchmark(_BFCL_CATEGORIES, "dev", size).items
+        data = bfcl.load(bfcl_dir)
+        for category in _BFCL_CATEGORIES:
+            items += data.benchmark(category, "dev", None if category in whole else size).items
     except UsageError as error:
         log.warning("The retention check has only its conversational probes. %s", error)
     items += _probes(trained_on)
@@ -124,11 +133,27 @@ def _judge(item: Item, reply: Reply) -> Verdict:
 
 def clear_losses(before: Sequence[Verdict], after: Sequence[Verdict]) -> tuple[Loss, ...]:
     """Each category, and all items together, where the 95% interval of the paired difference lies below 0."""
-    losses = []
-    for category, comparison in compare(before, after).items():
-        _, high = comparison.interval
-        if high < 0:
-            was = sum(each.strict for each in before if category in (each.category, ALL_ITEMS))
-            now = was + comparison.errors_mended.total() - comparison.errors_made.total()
-            losses.append(Loss(category=category, before=was, after=now, items=comparison.items))
-    return tuple(losses)
+    losses = {name: _loss(name, each, before) for name, each in compare(before, after).items() if each.interval[1] < 0}
+    general = _of_bfcl(before)
+    together = compare(general, after).get(ALL_ITEMS)
+    if together and together.interval[1] < 0 and ALL_ITEMS not in losses:  # Gains on the probes can hide it.
+        losses[_BFCL_ITEMS] = _loss(_BFCL_ITEMS, together, general)
+    return tuple(losses.values())
+
+
+def in_doubt(before: Sequence[Verdict], after: Sequence[Verdict]) -> list[str]:
+    """The BFCL categories that fell, if the fall may be a real loss that the sample is too small to show."""
+    lost = {name: -each.net_gain for name, each in compare(_of_bfcl(before), after).items()}
+    in_all = lost.pop(ALL_ITEMS, 0)
+    if clear_losses(before, after) or (in_all < _DOUBT_IN_ALL and max(lost.values(), default=0) < _DOUBT_IN_ONE):
+        return []
+    return [category for category, items in lost.items() if items > 0]
+
+
+def _of_bfcl(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    return [each for each in verdicts if each.category in _BFCL_CATEGORIES]
+
+
+def _loss(name: str, comparison: Comparison, before: Sequence[Verdict]) -> Loss:
+    was = sum(each.strict for each in before if name in (each.category, ALL_ITEMS, _BFCL_ITEMS))
+    return Loss(category=name, before=was, after=was + comparison.net_gain, items=comparison.items)

@@ -88,9 +88,13 @@ class Comparison:
     errors_made: Counter[str]
 
     @property
+    def net_gain(self) -> int:
+        return self.errors_mended.total() - self.errors_made.total()
+
+    @property
     def difference(self) -> float:
         """The share that is right after, less the share that was right before."""
-        return (self.errors_mended.total() - self.errors_made.total()) / self.items
+        return self.net_gain / self.items
 
     @property
     def interval(self) -> tuple[float, float]:

@@ -12,7 +12,7 @@ def describe(record: RunRecord) -> str:
         if (best := record.retention.passed_over) and record.best:
             found = f"Epoch {best.epoch} scored best, but did clear harm to what the starting model could do. "
             found += f"Epoch {record.best.epoch} is kept, in which the retention check found no clear loss."
-        return f"{found} It is a small sample, so a loss of a few points would not show."
+        return f"{found} It is a sample, and may miss a loss of 20 points in one category."
     losses = "; ".join(
         f"{loss.category} from {loss.before} to {loss.after} of {loss.items}" for loss in record.retention.losses
     )

@@ -154,6 +154,8 @@ class Retention(StoredRecord):
     # Whether it thinks before it replies, and so needs room for that.
     thinks: bool = False
     losses: tuple[Loss, ...] | None = None
+    # The BFCL categories whose sample left doubt, and of which the check therefore has all the dev items.
+    second_look: tuple[str, ...] = ()
     # The epochs among which the check is yet to choose, best first. None where it has no say.
     finalists: tuple[BestEpoch, ...] | None = None
     # The epoch with the best score, if it had a clear loss and another was kept.

@@ -88,7 +88,10 @@ class RetentionGuard:
 
     @cached_property
     def _benchmark(self) -> Benchmark:
-        return retention.benchmark(self._config.eval.bfcl_dir, self._samples, self._config.eval.retention_size)
+        found = self._job.run.record.retention
+        assert found is not None
+        asked = self._config.eval
+        return retention.benchmark(asked.bfcl_dir, self._samples, asked.retention_size, found.second_look)
 
     def before_training(self, own_traces: int, rounds: int, encoding: Encoding) -> Replayed:
         """Checks the starting model, and makes what is replayed. `data.replay=auto` makes so many `rounds`."""
@@ -162,7 +165,24 @@ class RetentionGuard:
             return None
         release_memory()
         both = job.ranks.once(lambda: [read_verdicts(job.run.eval_folder(_name(each))) for each in ("base", side)])
-        return retention.clear_losses(*both) if all(both) else None
+        if not all(both):
+            return None
+        found = job.run.record.retention
+        assert found is not None
+        if doubtful := [each for each in retention.in_doubt(*both) if each not in found.second_look]:
+            return self._losses(side, adapter, epoch) if self._widen(found, doubtful) else None
+        return retention.clear_losses(*both)
+
+    def _widen(self, found: Retention, categories: Sequence[str]) -> bool:
+        """Adds the rest of these categories to the check. False if the starting model cannot be scored on them."""
+        log.info("The retention check takes a second look at %s, with all the dev items.", " and ".join(categories))
+        found.second_look += tuple(categories)
+        self._job.ranks.once(self._job.run.save)
+        del self._benchmark
+        start = _starting_model(self._job.setup)
+        record = self._check("base", start, self._source(start), BASE_MODEL)
+        release_memory()
+        return record is not None
 
     def _source(self, spec: ModelSpec) -> PolicySource:
         return policy_source(self._job, spec, self._config.eval.batch_size)

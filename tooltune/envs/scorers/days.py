@@ -20,6 +20,8 @@ def wrong_days(answer: str, turns: Sequence[Turn], start: int, reference: str) -
 
     It counts only where it stands in place of a date that the calls or the results give, and the reference tells.
     """
+    if not _DAY_WORD.search(answer):
+        return
     this_turn = " ".join(f"{turn.content} {turn.calls}" for turn in turns[start:])
     meant = _dates_in(this_turn)
     if not meant or _has_date(answer) or not (_has_date(reference) or _DAY_WORD.search(reference)):
