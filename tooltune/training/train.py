@@ -10,6 +10,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import IO
 
+from trl import SFTConfig
+
 from tooltune import ranks as launch
 from tooltune.config import AUTO, Config
 from tooltune.data_prep.sources import Source, resolve
@@ -60,14 +62,7 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -
         setup = check_setup(config, ranks, claim)
         sources = ranks.once(lambda: resume.sources_as_begun(config, sources))
         data = ranks.once(lambda: _prepare(config, sources, setup, rejects))
-        smallest = setup.args.per_device_train_batch_size * ranks.size
-        batch = ranks.once(lambda: resume.stored_traces_per_update(config))
-        batch = batch or schedule.traces_per_update(config, smallest, data.dataset)
-        setup.args.per_device_train_batch_size = math.ceil(batch / ranks.size)
-        traces_per_step = setup.args.per_device_train_batch_size * ranks.size
-        length = ranks.once(lambda: resume.stored_schedule(config))
-        length = length or schedule.choose(config, setup.args, len(data.dataset), len(data.held_out), traces_per_step)
-        setup.args.num_train_epochs = length.epochs
+        traces_per_step, length = _size(config, setup.args, data, ranks)
         suite = ranks.each(lambda: _suite(config, setup, [] if length.held_out_until == 0 else data.held_out))
         evaluator = ranks.each(lambda: Evaluator(config.eval, ranks) if suite else None)
         updates = estimate.likely_updates(data.dataset, traces_per_step, config.seed, setup.sharing, setup.device)
@@ -89,6 +84,18 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -
     if ranks.main:
         _show_outcome(run)
     return run
+
+
+def _size(config: Config, args: SFTConfig, data: Prepared, ranks: launch.Ranks) -> tuple[int, Schedule]:
+    """The traces in an update and the run's length, which it also sets in `args`. A resumed run keeps its own."""
+    batch = ranks.once(lambda: resume.stored_traces_per_update(config))
+    batch = batch or schedule.traces_per_update(config, args.per_device_train_batch_size * ranks.size, data.dataset)
+    args.per_device_train_batch_size = math.ceil(batch / ranks.size)
+    traces_per_step = args.per_device_train_batch_size * ranks.size
+    length = ranks.once(lambda: resume.stored_schedule(config))
+    length = length or schedule.choose(config, args, len(data.dataset), len(data.held_out), traces_per_step)
+    args.num_train_epochs = length.epochs
+    return traces_per_step, length
 
 
 def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scorer: RunScorer | None) -> None:
