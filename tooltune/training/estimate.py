@@ -18,12 +18,12 @@ from tooltune.store.records import Schedule
 from tooltune.training import replay
 from tooltune.training.data.batching import Updates
 from tooltune.training.data.datum import Example, longest
+from tooltune.training.data.encode import FIT_STEPS
 from tooltune.training.job import Setup
 from tooltune.training.pace import Pace
 from tooltune.training.prefix_tree import memory
 from tooltune.training.prefix_tree.plan import BUSY_TOKENS, packer_for
 from tooltune.training.retention import examples_to_decode, is_checked, may_call_tools, replays_with_kl
-from tooltune.training.scoring import FIT_STEPS
 from tooltune.utils.progress import duration
 
 # What one decoded reply costs with its prompt, in tokens of a forward pass. Over one tool list, prompts share most.

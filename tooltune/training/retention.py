@@ -137,8 +137,8 @@ class RetentionGuard:
         if not (found and found.could_call_tools and run.record.best):
             return
         if self._is_checked and not found.passed_over:
-            found.losses = self._losses("best", run.adapter, run.record.best)
-            if found.losses and (unharmed := self._unharmed_runner_up(found.finalists or ())):
+            found.losses = self._losses(found, "best", run.adapter, run.record.best)
+            if found.losses and (unharmed := self._unharmed_runner_up(found)):
                 found.passed_over, run.record.best, found.losses = run.record.best, unharmed, ()
                 ranks.once(run.save)
             if ranks.main and found.losses is not None:
@@ -147,17 +147,17 @@ class RetentionGuard:
             ranks.once(lambda: finalists.settle(run))
             found.finalists = ()
 
-    def _unharmed_runner_up(self, ranked: Sequence[BestEpoch]) -> BestEpoch | None:
+    def _unharmed_runner_up(self, found: Retention) -> BestEpoch | None:
         """An epoch that is no better at the job than the starting model is not worth keeping."""
         run = self._job.run
         untuned = next((each.score for each in run.record.evals if each.stage is Stage.EPOCH and each.epoch == 0), 0)
-        for each in ranked[1:]:
+        for each in (found.finalists or ())[1:]:
             gains = (each.score or 0) > untuned
-            if gains and self._losses(f"epoch-{each.epoch}", finalists.folder_of(run, each), each) == ():
+            if gains and self._losses(found, f"epoch-{each.epoch}", finalists.folder_of(run, each), each) == ():
                 return each
         return None
 
-    def _losses(self, side: str, adapter: Path, epoch: BestEpoch) -> tuple[Loss, ...] | None:
+    def _losses(self, found: Retention, side: str, adapter: Path, epoch: BestEpoch) -> tuple[Loss, ...] | None:
         """None if either model could not be checked."""
         job = self._job
         spec = job.setup.spec(adapter)
@@ -167,10 +167,8 @@ class RetentionGuard:
         both = job.ranks.once(lambda: [read_verdicts(job.run.eval_folder(_name(each))) for each in ("base", side)])
         if not all(both):
             return None
-        found = job.run.record.retention
-        assert found is not None
         if doubtful := [each for each in retention.in_doubt(*both) if each not in found.second_look]:
-            return self._losses(side, adapter, epoch) if self._widen(found, doubtful) else None
+            return self._losses(found, side, adapter, epoch) if self._widen(found, doubtful) else None
         return retention.clear_losses(*both)
 
     def _widen(self, found: Retention, categories: Sequence[str]) -> bool:

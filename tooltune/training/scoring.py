@@ -22,10 +22,8 @@ from tooltune.ranks import Ranks
 from tooltune.reporting import tables
 from tooltune.store.records import EpochPrefix, EvalRecord, Stage, TrainingFit, epoch_eval_name
 from tooltune.trace import Trace
+from tooltune.training.data.encode import FIT_STEPS
 from tooltune.training.job import Job, release_memory
-
-# Steps of the training data on which the finished adapter is tried.
-FIT_STEPS = 32
 
 
 class _Stoppable:

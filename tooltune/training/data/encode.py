@@ -29,9 +29,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Steps of the training data on which the finished adapter is tried.
+FIT_STEPS = 32
 _FIRST_SAMPLES = 16
 _MAX_SAMPLES = 200
-_DRAWN = 32
 _LARGE_LOSS = 0.2
 
 
@@ -73,7 +74,7 @@ class TooLong:
 class Prepared:
     """`queries` holds the `request_keys` of the traces trained on, and `samples` some traces that show their tools.
 
-    `drawn` are a few at random, since a file's first may not be typical of it.
+    `drawn` are enough for `FIT_STEPS`, at random, since a file's first may not be typical of it.
     `lost_calls` says why the rest would not teach the calls of the data, if that is so.
     """
 
@@ -125,7 +126,7 @@ def encode_sources(
     counts.warn_of_empty_thoughts(encoding.fmt.name)
     report = data_report(ledger, counts) | {"validation_traces": len(held_out)}
     queries = {key for trace in kept for key in request_keys(trace.turns)}
-    drawn = Random(0).sample(kept, min(len(kept), _DRAWN))
+    drawn = Random(0).sample(kept, min(len(kept), FIT_STEPS))
     return Prepared(dataset, held_out, report, queries, _samples(kept), drawn, too_long, _lost_calls(ledger))
 
 
