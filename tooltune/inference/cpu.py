@@ -41,6 +41,11 @@ def has_bf16_instructions() -> bool:
     return any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16", "sve_bf16"))
 
 
+def bf16_is_faster() -> bool:
+    """Only where that was measured: with AMX, and on AMD's processors from Zen 4."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16")) or prefers_onednn(torch.bfloat16)
+
+
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return torch.ops.mkldnn._linear_pointwise(x.to(weight.dtype), weight, bias, "none", [], "")
 

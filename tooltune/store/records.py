@@ -163,12 +163,14 @@ class Retention(StoredRecord):
 
 
 class Schedule(StoredRecord):
-    """How long a run trains, as it was chosen when the run began."""
+    """How long and how fast a run trains, as it was chosen when the run began."""
 
     epochs: float
     updates: int
     # With little data, the validation split is trained on too, after this epoch.
     held_out_until: int | None = None
+    # What `auto` came to.
+    learning_rate: float | None = None
 
 
 class TrainingFit(StoredRecord):
@@ -233,6 +235,8 @@ class RunRecord(StoredRecord):
     model: StartingModel | None = None
     target: str | None = None
     method: str = "sft"
+    # Of the base model's weights, when the run began.
+    dtype: str | None = None
     # Of the prompt templates. A run keeps the one that it began with, and the first was not recorded.
     template_edition: int = 1
     # Of the rules by which its data was read. Those before the third were not recorded.

@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from trl import SFTConfig
 
-from tooltune.config import Config, KlConfig, ModelConfig, SharingConfig, TargetConfig
+from tooltune.config import Config, KlConfig, ModelConfig, SharingConfig, TargetConfig, ToolformerRun
 from tooltune.errors import RunError, Stopped, UsageError, is_disk_full
 from tooltune.formats.base import Format
 from tooltune.inference import adapters
@@ -24,7 +24,7 @@ from tooltune.reporting.tracker import Tracker, tracking
 from tooltune.store.records import StartingModel
 from tooltune.store.runs import Claim, Run
 from tooltune.trace import Json
-from tooltune.training import resume
+from tooltune.training import precision, resume
 from tooltune.training.args import TrainerArgs, device_for, lora_config, trainer_args
 from tooltune.training.start import find_start, lineage
 
@@ -92,7 +92,9 @@ def check_setup(config: Config, ranks: Ranks, claim: Claim) -> Setup:
         raise UsageError("Training scores the model in its own process. Use eval.endpoint with `tooltune eval`.")
     edition = ranks.once(lambda: adapters.edition_in(config.resume))
     start = ranks.each(lambda: find_start(config, edition))
-    args = ranks.each(lambda: trainer_args(config))
+    if not isinstance(config, ToolformerRun):  # Its filter turns on small differences between losses.
+        start = replace(start, model=ranks.once(lambda: precision.for_training(start.model, config)))
+    args = ranks.each(lambda: trainer_args(replace(config, model=start.model)))
     lora_config(config.lora, start.model)
     tokenizer, fmt = ranks.each(lambda: load_format(start))
     source = config.model.adapter
