@@ -3,6 +3,7 @@
 from copy import deepcopy
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -30,7 +31,9 @@ from tooltune.training.data.datum import join_steps
 from tooltune.training.data.tokenize import tokenise
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
 from tooltune.training.prefix_tree import forward, self_check
-from tooltune.training.prefix_tree.attention import cpu_flash
+from tooltune.training.prefix_tree.attention import cpu_bf16, cpu_flash
+from tooltune.training.prefix_tree.attention.interface import KERNELS
+from tooltune.training.prefix_tree.attention.layer import Layer
 from tooltune.training.prefix_tree.attention.sdpa import blocks_of
 from tooltune.training.prefix_tree.forward import Forward
 from tooltune.training.prefix_tree.micro_batches import TreePacker, flattened
@@ -162,6 +165,30 @@ def test_onednn_is_left_out_if_torch_changes_a_private_operator(operator, monkey
     assert cpu.prefers_onednn.__wrapped__(torch.float32)
     monkeypatch.setattr(torch.ops.mkldnn, operator, None)
     assert not cpu.prefers_onednn.__wrapped__(torch.float32)
+
+
+@pytest.mark.parametrize("key_heads, sharpness", [(2, 1), (4, 1), (1, 6)])
+def test_attention_from_bf16_products_is_close_to_sdpa(monkeypatch, key_heads, sharpness):
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda _: True)
+    monkeypatch.setattr(cpu_flash, "_LARGE_PART", 200)
+    monkeypatch.setattr(cpu_bf16, "_SCORES_IN_A_BLOCK", 1000)
+    tree = build(forks([1] * 60, 4), past=20)
+    torch.manual_seed(0)
+    shapes = [(4, len(tree.ids)), *2 * [(key_heads, tree.past), (key_heads, len(tree.ids))]]
+    states = [torch.randn(1, *shape, 24).bfloat16() for shape in shapes]
+    grad = torch.randn(1, len(tree.ids), 4, 24)
+
+    def results(kernel, dtype):
+        inputs = [each.to(dtype, copy=True).requires_grad_() for each in states]
+        layer = Layer(4, key_heads, 24, 24, dtype, sharpness * 24**-0.5)
+        output = kernel(tree, CPU)(inputs[0], inputs[1:3], inputs[3:], layer)
+        return [output.detach(), *torch.autograd.grad(output, inputs, grad.to(dtype))]
+
+    with patch.object(cpu_bf16, "backward", wraps=cpu_bf16.backward) as backward:
+        found = results(cpu_flash.CpuFlashKernel, torch.bfloat16)
+    assert {call.args[6] for call in backward.call_args_list} == {True, False}
+    for one, wanted in zip(found, results(KERNELS["sdpa"], torch.float32), strict=True):
+        assert (one - wanted).norm() < 0.03 * wanted.norm()
 
 
 def test_bf16_on_a_cpu_is_close_to_fp32_and_scoring_leaves_its_weights(tmp_path):
