@@ -16,12 +16,16 @@ from tooltune.training.prefix_tree.forward import Prediction
 _WIDEST_MARGIN = 8.0
 # Over the user's own tools, tuning pushes hardest towards a call, and a model that began unsure would tip over.
 _SURE_MARGIN = 4.0
+# Holding replay where it began is not enough: requests that were not replayed still drift by about 1 towards a call.
+_CUSHION = 2.0
+# A call that is this sure has room for the cushion, and need not push back on it.
+_WIDEST_FOR_A_CALL = 5.0
 _HUBER_DELTA = 2.0
 _LEAST_REST = 1e-6
 
 
 def lost_margin(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor:
-    """The mean Huber loss on the log-odds that each right decision has lost since the start. A gain costs nothing."""
+    """The mean Huber loss on the log-odds by which each decision falls short of its margin. More costs nothing."""
     rows = prediction.rows
     decisions = [row for row in rows if row.should_call is not None]
     if not decisions:
@@ -30,10 +34,18 @@ def lost_margin(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor
     now = prediction.log_probs[np.flatnonzero(is_decision), 0]
     before = now.new_tensor([_reference_log_prob(row) for row in decisions])
     side = now.new_tensor([1 if row.should_call else -1 for row in decisions])
-    least = now.new_tensor([_SURE_MARGIN if row.must_be_sure else -torch.inf for row in decisions])
-    lost = ((side * _log_odds(before)).clamp(max=_WIDEST_MARGIN).maximum(least) - side * _log_odds(now)).relu()
+    wanted = now.new_tensor(list(map(_wanted_margin, decisions, _log_odds(before).tolist())))
+    lost = (wanted - side * _log_odds(now)).relu()
     loss = torch.nn.functional.huber_loss(lost, torch.zeros_like(lost), reduction="sum", delta=_HUBER_DELTA)
     return loss / sum(datum.should_call is not None for datum in update)
+
+
+def _wanted_margin(decision: Datum, began: float) -> float:
+    """The log-odds for the right side. `began` are the starting model's for a call."""
+    if decision.should_call:
+        return min(began, _WIDEST_FOR_A_CALL)
+    margin = min(_CUSHION - began, _WIDEST_MARGIN)
+    return max(margin, _SURE_MARGIN) if decision.must_be_sure else margin
 
 
 def _log_odds(log_probs: torch.Tensor) -> torch.Tensor:
