@@ -269,7 +269,7 @@ def _lora_defaults() -> dict[str, Any]:
 def _trainer_defaults() -> dict[str, Any]:
     return {
         "num_train_epochs": AUTO,
-        "learning_rate": AUTO,
+        "learning_rate": 4e-4,
         "lr_scheduler_type": "cosine",
         "warmup_steps": 0.05,
         "per_device_train_batch_size": AUTO,
@@ -313,9 +313,7 @@ class ToolformerRun(Config):
     data: DataConfig = field(default_factory=DataConfig)
     target: TargetConfig = field(default_factory=TargetConfig)
     trainer: dict[str, Any] = field(
-        default_factory=lambda: (
-            _trainer_defaults() | {"num_train_epochs": 2, "learning_rate": 4e-4, "per_device_train_batch_size": 4}
-        )
+        default_factory=lambda: _trainer_defaults() | {"num_train_epochs": 2, "per_device_train_batch_size": 4}
     )
     toolformer: ToolformerConfig = field(default_factory=ToolformerConfig)
 

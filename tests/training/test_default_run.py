@@ -26,8 +26,6 @@ from tooltune.training.data.batching import Extras, Updates
 from tooltune.training.data.datum import Datum, Example
 from tooltune.training.trainer import TreeTrainer
 
-UNSIZED = SimpleNamespace(max_steps=-1, per_device_train_batch_size=8, learning_rate=4e-4)
-
 
 @pytest.fixture
 def plain(model, lessons):
@@ -44,15 +42,8 @@ def native(plain, once):
     [(18, 9, 27, 4), (45, 6, 36, 3), (90, 5, 60, 2), (860, 2, 216, None), (200_000, 1, 25_000, None)],
 )
 def test_the_length_follows_the_data(traces, epochs, updates, held_out_until):
-    found = schedule.choose(Config(), UNSIZED, traces, held_out=2, traces_per_update=8)
+    found = schedule.choose(Config(), SimpleNamespace(max_steps=-1), traces, held_out=2, traces_per_update=8)
     assert (found.epochs, found.updates, found.held_out_until) == (epochs, updates, held_out_until)
-
-
-@pytest.mark.parametrize("batch, ranks, rate", [(8, 1, 4e-4), (32, 1, 8e-4), (32, 4, 4e-4), (64, 8, 4e-4)])
-def test_the_rate_grows_only_with_a_batch_that_the_run_enlarged(batch, ranks, rate):
-    assert schedule.choose(Config(), UNSIZED, 2000, 0, batch, ranks).learning_rate == pytest.approx(rate)
-    given = Config(trainer=Config().trainer | {"learning_rate": 4e-4})
-    assert schedule.choose(given, UNSIZED, 2000, 0, batch, ranks).learning_rate is None
 
 
 def _sharing(prefix, own, count):
@@ -86,21 +77,19 @@ def _weather_requests(count):
     ]
 
 
-def test_a_resumed_run_keeps_the_batch_and_the_rate_that_it_chose(cli, plain, monkeypatch):
+def test_a_resumed_run_keeps_the_batch_that_it_chose(cli, plain, monkeypatch):
     tiny.write("own.jsonl", _weather_requests(40))
     monkeypatch.setattr(schedule, "_FEWEST_UPDATES", 2)
     monkeypatch.setattr(schedule, "_CHEAP_DOUBLING", 2)
     result = cli(*plain, "data.path=own.jsonl", "trainer.num_train_epochs=1", "eval=none", "output_dir=run")
     assert "3 updates of 16 traces" in result.err and tiny.metrics("run")["best"]["step"] == 3
     monkeypatch.setattr(schedule, "_LARGEST_BATCH", 8)
-    assert "3 updates of 16 traces, in 1 epoch, at a rate of 0.00057" in cli("train", "resume=run").err
-    assert tiny.metrics("run")["history"][-1]["learning_rate"] == pytest.approx(4e-4 * 2**0.5 / 2)
+    assert "3 updates of 16 traces" in cli("train", "resume=run").err
 
 
 def test_a_cpu_trains_in_bf16_where_that_is_faster_and_a_run_keeps_its_precision(cli, plain, monkeypatch):
     def dtype_of(*settings):
-        err = cli(*settings).err
-        return re.search(r", in (\w+)\.\nTime", err)[1]
+        return re.search(r"on cpu, in (\w+)", cli(*settings).err)[1]
 
     short = [*plain, "trainer.max_steps=1", "eval=none", "trainer.use_cpu=true"]
     monkeypatch.setattr(precision, "bf16_is_faster", lambda: True)
@@ -246,8 +235,7 @@ def test_a_users_recipe_resumes_a_run_that_began_under_the_former_defaults(cli, 
     recipe = {"model": {"name": str(model)}, "data": {"path": str(lessons)}, "eval": "none"}
     Path("mine.yaml").write_text(yaml.safe_dump(recipe))
     former = "target=json data.validation=0.0 data.replay=0.0 trainer.num_train_epochs=2"
-    former += " trainer.per_device_train_batch_size=4 trainer.learning_rate=4e-4"
-    cli("train", "mine.yaml", *former.split(), "output_dir=run")
+    cli("train", "mine.yaml", *former.split(), "trainer.per_device_train_batch_size=4", "output_dir=run")
     metrics = tiny.metrics("run")
     del metrics["schedule"]
     Path("run/metrics.json").write_text(json.dumps(metrics))

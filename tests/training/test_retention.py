@@ -94,6 +94,13 @@ def test_a_loss_that_the_sample_leaves_in_doubt_gets_a_second_look(cli, short, a
     assert able.asked.count(lost[-1].question) == 3
 
 
+def test_a_category_that_was_scored_whole_gets_no_second_look(cli, short, able):
+    able.forgotten = {item.question for item in bfcl.load(None).benchmark("irrelevance", "dev", None).items[:2]}
+    assert "second look" not in cli(*short, "data.replay=0", "eval.retention_size=50", "output_dir=run").err
+    best = next(each for each in tiny.metrics("run")["evals"] if each["name"] == "retention-best")
+    assert best["categories"]["irrelevance"]["strict"] == 46
+
+
 def _verdicts(category, rights):
     return [
         Verdict(f"{category} {n}", category, right, right, None if right else "x") for n, right in enumerate(rights)

@@ -11,7 +11,7 @@ _FORMER: dict[str, Json] = {
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "target": {"name": "json"},
     "data": {"validation": 0.0, "replay": 0.0},
-    "trainer": {"max_length": 4096, "num_train_epochs": 2, "learning_rate": 4e-4, "per_device_train_batch_size": 4},
+    "trainer": {"max_length": 4096, "num_train_epochs": 2, "per_device_train_batch_size": 4},
 }
 # The settings gained this section when those defaults changed.
 _LATER_SECTION = "kl"

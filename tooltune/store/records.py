@@ -163,14 +163,12 @@ class Retention(StoredRecord):
 
 
 class Schedule(StoredRecord):
-    """How long and how fast a run trains, as it was chosen when the run began."""
+    """How long a run trains, as it was chosen when the run began."""
 
     epochs: float
     updates: int
     # With little data, the validation split is trained on too, after this epoch.
     held_out_until: int | None = None
-    # What `auto` came to.
-    learning_rate: float | None = None
 
 
 class TrainingFit(StoredRecord):

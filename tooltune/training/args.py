@@ -22,7 +22,7 @@ from tooltune.training.losses.margin import lost_margin
 from tooltune.training.losses.sft import cross_entropy
 
 # What `auto` stands for until the data is read. The run then sizes itself.
-_BEFORE_SIZING: dict[str, Any] = {"num_train_epochs": 1, "learning_rate": 4e-4, "per_device_train_batch_size": 8}
+_BEFORE_SIZING: dict[str, Any] = {"num_train_epochs": 1, "per_device_train_batch_size": 8}
 _REFUSED = {
     "tooltune builds its own batches and labels; see the sharing.* keys": (
         "packing packing_strategy eval_packing padding_free assistant_only_loss completion_only_loss truncation_mode "

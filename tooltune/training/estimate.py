@@ -65,9 +65,8 @@ def describe(
     epochs = "1 epoch" if schedule.epochs == 1 else f"{schedule.epochs:.3g} epochs"
     precision = str(dtype).removeprefix("torch.")
     lines = [
-        f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {epochs}, "
-        f"at a rate of {setup.args.learning_rate:.2g}, in {precision}.",
-        f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type} ({listed}).",
+        f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {epochs}.",
+        f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type}, in {precision} ({listed}).",
         f"Memory: {weights / 2**30:.1f} GiB of weights, and about {activations / 2**30:.1f} GiB of activations, "
         "or less with checkpointing.",
     ]

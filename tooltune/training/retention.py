@@ -1,6 +1,7 @@
 """Guards what the starting model can do: warns before a run, replays within it, and checks after it."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -167,7 +168,10 @@ class RetentionGuard:
         both = job.ranks.once(lambda: [read_verdicts(job.run.eval_folder(_name(each))) for each in ("base", side)])
         if not all(both):
             return None
-        if doubtful := [each for each in retention.in_doubt(*both) if each not in found.second_look]:
+        scored = Counter(item.category for item in self._benchmark.items)
+        # A category with fewer items than were asked for has no more.
+        samples = {name for name, size in scored.items() if size == self._config.eval.retention_size}
+        if doubtful := [each for each in retention.in_doubt(*both) if each in samples - set(found.second_look)]:
             return self._losses(found, side, adapter, epoch) if self._widen(found, doubtful) else None
         return retention.clear_losses(*both)
 

@@ -1,4 +1,4 @@
-"""Sizes a run from its data: what `auto` means for the batch size, the epochs, the rate, validation and replay."""
+"""Sizes a run from its data: what `auto` means for the batch size, the epochs, validation and replay."""
 
 import math
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ _CHEAP_DOUBLING = 1.5
 _FEWEST_UPDATES = 25
 
 
-def settled(config: Config) -> Config:
+def settled(config: Config, rate_is_chosen: bool) -> Config:
     """Settles the defaults that depend on other settings alone."""
     if config.method != "dpo":
         return config
     trainer = dict(config.trainer)
-    if trainer["learning_rate"] == AUTO:
+    if not rate_is_chosen and trainer["learning_rate"] == Config().trainer["learning_rate"]:
         trainer["learning_rate"] = _DPO_LEARNING_RATE  # At SFT's rate, preference tuning soon ruins a model.
     if trainer["num_train_epochs"] == AUTO:
         trainer["num_train_epochs"] = _DPO_EPOCHS
@@ -65,10 +65,8 @@ def _tokens_in_a_batch(dataset: Sequence[Example], size: int) -> float:
     return fmean(distinct_tokens(rows_of(datums_of(batch))) for batch in batches)
 
 
-def choose(
-    config: Config, args: SFTConfig, traces: int, held_out: int, traces_per_update: int, ranks: int = 1
-) -> Schedule:
-    """`traces` are trained on from the start, and `held_out` are in the validation split. `args` are not yet sized."""
+def choose(config: Config, args: SFTConfig, traces: int, held_out: int, traces_per_update: int) -> Schedule:
+    """`traces` are trained on from the start, and `held_out` are in the validation split."""
     per_epoch = math.ceil(traces / traces_per_update)
     epochs = config.trainer["num_train_epochs"]
     if args.max_steps > 0:
@@ -76,10 +74,6 @@ def choose(
     elif epochs == AUTO:
         epochs = max(1, round(math.sqrt(_UPDATES_FOR_ONE_EPOCH / per_epoch)))
     schedule = Schedule(epochs=epochs, updates=args.max_steps if args.max_steps > 0 else math.ceil(epochs * per_epoch))
-    if config.trainer["learning_rate"] == AUTO:
-        # A batch that has grown makes fewer and steadier updates. The square root is the usual rule for Adam.
-        growth = traces_per_update / (args.per_device_train_batch_size * ranks)
-        schedule.learning_rate = args.learning_rate * math.sqrt(growth)
     is_asked_for = config.data.hold_out_tools or (config.eval.tasks == VALIDATION and epochs < 2)
     if held_out and config.data.validation == AUTO and traces < _LITTLE_DATA and not is_asked_for:
         schedule.held_out_until = int(epochs / 2)

@@ -55,7 +55,7 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -
     """The finished run, or None after a dry run. `chosen` are the keys that the user set."""
     ranks = launch.current()
     config = ranks.each(lambda: with_former_defaults(config, config.resume, chosen))
-    config = schedule.settled(config)
+    config = schedule.settled(config, rate_is_chosen="trainer.learning_rate" in chosen)
     config = ranks.each(lambda: as_the_adapter_has_it(config, chosen))
     # Rejects wait in a scratch file, so that data which cannot be trained on leaves no run folder.
     with Claim() as claim, tempfile.TemporaryFile("w+", encoding="utf-8") as rejects:
@@ -87,15 +87,14 @@ def train(config: Config, sources: list[Source], chosen: Collection[str] = ()) -
 
 
 def _size(config: Config, args: SFTConfig, data: Prepared, ranks: launch.Ranks) -> tuple[int, Schedule]:
-    """The traces in an update and the run's schedule, which it also sets in `args`. A resumed run keeps its own."""
+    """The traces in an update and the run's length, which it also sets in `args`. A resumed run keeps its own."""
     batch = ranks.once(lambda: resume.stored_traces_per_update(config))
     batch = batch or schedule.traces_per_update(config, args.per_device_train_batch_size * ranks.size, data.dataset)
-    traces_per_step = math.ceil(batch / ranks.size) * ranks.size
+    args.per_device_train_batch_size = math.ceil(batch / ranks.size)
+    traces_per_step = args.per_device_train_batch_size * ranks.size
     length = ranks.once(lambda: resume.stored_schedule(config))
-    length = length or schedule.choose(config, args, len(data.dataset), len(data.held_out), traces_per_step, ranks.size)
-    args.per_device_train_batch_size = traces_per_step // ranks.size
+    length = length or schedule.choose(config, args, len(data.dataset), len(data.held_out), traces_per_step)
     args.num_train_epochs = length.epochs
-    args.learning_rate = length.learning_rate or args.learning_rate
     return traces_per_step, length
 
 
