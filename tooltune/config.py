@@ -138,7 +138,7 @@ class KlConfig:
     top_k: int = 16
     data: str = "replay"
     # The weight of the margin loss on replay, which holds the decision to call or not. 0 turns it off.
-    margin_weight: float = 0.02
+    margin_weight: float = 0.01
     # How many directions of general tool use each LoRA layer is kept blind to. 0 turns it off.
     null_space: int = 128
 

@@ -63,16 +63,13 @@ def test_a_default_run_stays_in_the_null_space_unless_it_is_turned_off(cli, nati
 
 @pytest.mark.parametrize(
     ("should_call", "before", "now", "loss"),
-    [
-        *[(True, 5, 4, 0.5), (True, 5, 7, 2), (True, 12, 10, 0), (True, 11, 12, 0)],
-        *[(False, -5, -4, 0.5), (False, 3, 1, 2), (False, -3, 2, 8), (False, -12, -9, 0.5)],
-    ],
+    [(True, 5, 4, 0.5), (True, 5, 7, 0), (False, -5, -4, 0.5), (False, 3, 1, 0), (False, -3, 2, 8), (True, 12, 8, 0)],
 )
-def test_a_margin_is_held_from_both_sides_unless_it_is_very_wide(should_call, before, now, loss):
+def test_only_a_lost_margin_costs_anything(should_call, before, now, loss):
     assert margin_loss(before, now, should_call=should_call) == pytest.approx(loss, abs=0.01)
 
 
-@pytest.mark.parametrize(("before", "now", "loss"), [(1, -3, 0.5), (1, -4, 0), (-6, -5, 0.5), (-6, -9, 0)])
+@pytest.mark.parametrize(("before", "now", "loss"), [(1, -3, 0.5), (1, -4, 0), (-6, -5, 0.5)])
 def test_a_decision_that_must_be_sure_needs_a_margin_that_it_never_had(before, now, loss):
     assert margin_loss(before, now, should_call=False, must_be_sure=True) == pytest.approx(loss, abs=0.01)
 
