@@ -27,8 +27,8 @@ ARMS = {
 }
 
 
-def seconds_of_a_pass(forward: Forward, switched_on: set[str], length: int = _TOKENS) -> float:
-    tokens = Datum(np.arange(length + 1, dtype=np.int32), np.arange(length + 1) > 0.9 * length)
+def seconds_of_a_pass(forward: Forward, switched_on: set[str]) -> float:
+    tokens = Datum(np.arange(_TOKENS + 1, dtype=np.int32), np.arange(_TOKENS + 1) > 0.9 * _TOKENS)
     layers = plain_lora_layers(forward.model) if "fused" in switched_on else []
     with ExitStack() as stack:
         stack.enter_context(patch.object(cpu, "prefers_onednn", lambda _: "onednn" in switched_on))
