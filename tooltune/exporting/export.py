@@ -58,7 +58,7 @@ def export(source: str, output: Path, options: Options) -> ExportChecks:
         loaded = models.load(spec)
         fmt = loaded.fmt
         loaded.tokenizer.chat_template = with_fixed_date(fmt.chat_template)
-        dtype = str(loaded.model.dtype).removeprefix("torch.")
+        dtype = models.dtype_name(loaded.model.dtype)
         loading = Loading(PLACEHOLDER, model_class(loaded.model.config).__name__, dtype, vllm.tool_call_parser(fmt))
         card = _write_card(source, spec, loaded, options, folder)
         wanted = _observe(loaded, samples, acceptance, ADAPTER if spec.adapter else STARTING_MODEL)

@@ -81,6 +81,11 @@ def pick_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native_bf16 else torch.float32
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As `model.dtype` spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def import_bitsandbytes_offline() -> None:
     """PEFT imports it if it is installed. On some CPUs, that import asks the Hub for a kernel that is not used here."""
     if find_spec("bitsandbytes") is None:

@@ -12,7 +12,7 @@ from tooltune.config import Config, SharingConfig
 from tooltune.envs.items import Benchmark
 from tooltune.envs.task_sets import TaskSet
 from tooltune.evaluation.suite import Suite
-from tooltune.inference.models import pick_dtype
+from tooltune.inference.models import dtype_name, pick_dtype
 from tooltune.inference.pretrained import load_config
 from tooltune.store.records import Schedule
 from tooltune.training import replay
@@ -63,10 +63,9 @@ def describe(
     tokens = longest(updates.dataset) + updates.packer.budget
     activations = tokens * layers * memory.values_in_a_layer(shape) * dtype.itemsize
     epochs = "1 epoch" if schedule.epochs == 1 else f"{schedule.epochs:.3g} epochs"
-    precision = str(dtype).removeprefix("torch.")
     lines = [
         f"{schedule.updates:,} updates of {updates.traces_per_update} traces, in {epochs}.",
-        f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type}, in {precision} ({listed}).",
+        f"Time, roughly: {duration(sum(phases.values()))} on {setup.device.type}, in {dtype_name(dtype)} ({listed}).",
         f"Memory: {weights / 2**30:.1f} GiB of weights, and about {activations / 2**30:.1f} GiB of activations, "
         "or less with checkpointing.",
     ]

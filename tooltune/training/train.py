@@ -21,7 +21,7 @@ from tooltune.evaluation.engine import Evaluator
 from tooltune.evaluation.suite import VALIDATION, Suite
 from tooltune.formats.frames import has_own_form
 from tooltune.inference.cuda import shards_weights
-from tooltune.inference.models import context_length, pick_dtype
+from tooltune.inference.models import context_length, dtype_name, pick_dtype
 from tooltune.inference.pretrained import load_config
 from tooltune.legacy.defaults import with_former_defaults
 from tooltune.reporting import data_tables, outcome, retention
@@ -196,7 +196,7 @@ def _facts(config: Config, sources: list[Source], setup: Setup, data: Prepared, 
         model=setup.starting_model,
         target=setup.target.name,
         method=setup.method,
-        dtype=str(pick_dtype(setup.model, setup.device)).removeprefix("torch."),
+        dtype=dtype_name(pick_dtype(setup.model, setup.device)),
         template_edition=setup.start.edition,
         inputs=tuple(inputs),
         traces_per_step=traces_per_step,
