@@ -141,6 +141,8 @@ class KlConfig:
     margin_weight: float = 0.01
     # How many directions of general tool use each LoRA layer is kept blind to. 0 turns it off.
     null_space: int = 128
+    # Where every reply in the data is a call, undo the rise in the model's odds of calling a tool that does not fit.
+    calibrate: bool = True
 
     def __post_init__(self) -> None:
         _check(min(self.margin_weight, self.null_space) >= 0, "kl.margin_weight and kl.null_space must be 0 or more.")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 from tooltune.inference.models import LoadedModel
 from tooltune.trace import Json
+from tooltune.training.calibration import Calibration
 from tooltune.training.callbacks import EvalCallback
 from tooltune.training.data.batching import NO_EXTRAS, Extras
-from tooltune.training.data.datum import Example, datums_of
+from tooltune.training.data.datum import Datum, Example, datums_of
 from tooltune.training.job import Job
 from tooltune.training.lora import lora_model
 from tooltune.training.null_space import Decisions, NullSpace
@@ -24,11 +25,12 @@ def fit(
     card_facts: Json | None = None,
     extras: Extras = NO_EXTRAS,
     general: Decisions | None = None,
+    probes: Sequence[Datum] = (),
 ) -> None:
     """Goes on from the run's newest checkpoint, if it has one. Leaves the best epoch in `adapter/`.
 
     `card_facts` are added to the adapter's tooltune.json. A new adapter is kept in the null space of the `general`
-    conversations.
+    conversations, and its odds of a call are calibrated on the `probes`.
     """
     setup = job.setup
     folder = job.run.path / "checkpoints"
@@ -54,6 +56,8 @@ def fit(
         null_space,
     )
     loaded = LoadedModel(model, setup.tokenizer, setup.fmt)
+    if probes:  # Before the callback that scores and saves, so that both see the calibrated adapter.
+        trainer.add_callback(Calibration(trainer, probes, every_epoch=bool(scorer and not scorer.keeps_last)))
     trainer.add_callback(EvalCallback(job, trainer, loaded, scorer, card_facts or {}))
     try:
         trainer.train(resume_from_checkpoint=str(newest) if newest else None)

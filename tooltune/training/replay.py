@@ -17,7 +17,7 @@ import numpy as np
 
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.synth.rehearsal import NO_FIT, OFF_TOPIC, answered_rounds, rehearsals, round_of
+from tooltune.data_prep.synth.rehearsal import NO_FIT, OFF_TOPIC, answered_rounds, mismatches, rehearsals, round_of
 from tooltune.envs.conversation import Conversation
 from tooltune.envs.environment import Task
 from tooltune.envs.journal import EpisodeJournal
@@ -46,6 +46,8 @@ _TRACES_FOR_A_ROUND = 32
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
 GENERAL_ROUNDS = 4
+_PROBED_TOOLS = 8
+_PROBES_OF_A_TOOL = 6
 
 
 def rounds_per_update(traces_per_update: int) -> int:
@@ -91,6 +93,12 @@ def general_decisions(job: Job, encoding: Encoding) -> Decisions | None:
     if not (conversations and (opening := call_opening(job, encoding))):
         return None
     return Decisions([_labelled_at(len(opening) - 1, datum) for datum in conversations], opening[-1])
+
+
+def calibration_probes(job: Job, opening: list[int], encoding: Encoding) -> list[Datum]:
+    """The decision to call, on requests that the offered tool does not fit."""
+    traces = list(mismatches(job.setup.args.seed, _PROBED_TOOLS, _PROBES_OF_A_TOOL))
+    return [_decision(trace, example.datums[-1], opening) for trace, example in _encoded(traces, encoding)]
 
 
 def _labelled_at(place: int, datum: Datum) -> Datum:

@@ -31,7 +31,7 @@ from tooltune.trace import Trace
 from tooltune.training import estimate, finalists, kept_rows, replay, resume, schedule
 from tooltune.training.data import decisions, preview
 from tooltune.training.data.batching import Extras, Updates
-from tooltune.training.data.datum import Example, datums_of
+from tooltune.training.data.datum import Datum, Example, datums_of
 from tooltune.training.data.encode import (
     Encoding,
     Prepared,
@@ -112,7 +112,8 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     extras = Extras(len(late), length.held_out_until or 0, len(replayed.rounds), per_update)
     general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
     own = _with_decisions_weighted(job, config, [*data.dataset, *replayed.traces, *late], bool(replayed.rounds))
-    fit(job, [*own, *replayed.rounds], scorer, extras=extras, general=general)
+    probes = ranks.once(lambda: _probes(job, own)) if replayed.rounds and config.kl.calibrate else []
+    fit(job, [*own, *replayed.rounds], scorer, extras=extras, general=general, probes=probes)
     release_memory()
     guard.after_training()  # It may choose another epoch, so it comes before the adapter's other scores.
 
@@ -132,6 +133,15 @@ def _with_decisions_weighted(job: Job, config: Config, dataset: list[Example], h
         return dataset
     opening = job.ranks.once(lambda: replay.call_opening(job, _encoding(job.setup)))
     return decisions.weighted(dataset, opening, weight) if decisions.has_both_kinds(dataset, opening) else dataset
+
+
+def _probes(job: Job, dataset: list[Example]) -> list[Datum]:
+    """None for data that has words too: it teaches when to call, and calibration could move what it taught."""
+    encoding = _encoding(job.setup)
+    opening = replay.call_opening(job, encoding)
+    if not opening or decisions.has_both_kinds(dataset, opening):
+        return []
+    return replay.calibration_probes(job, opening, encoding)
 
 
 def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:

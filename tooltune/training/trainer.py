@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from tooltune.training.args import TrainerArgs
 from tooltune.training.data.batching import NO_EXTRAS, Extras, Update, Updates
 from tooltune.training.data.datum import Datum, Example, datums_of, longest
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
+from tooltune.training.losses import Loss
 from tooltune.training.losses.reference import Reference
 from tooltune.training.null_space import NullSpace
 from tooltune.training.prefix_tree.plan import checked_forward, make_plan
@@ -132,15 +133,7 @@ class TreeTrainer(SFTTrainer):
             self.optimizer.train()
         # Dropout then depends only on the step, so a resumed run repeats it.
         torch.manual_seed(hash((self.args.seed, self.state.global_step, self.ranks.rank)) % 2**32)
-        total = torch.zeros((), device=self.args.device)
-        batches = update.by_rank[self.ranks.rank]
-        with self._running():
-            for prediction in self.plan.forward.walk(batches, offload=self.maybe_activation_offload_context):
-                loss = self._loss(prediction, update.datums) * self.ranks.size  # Ranks average their gradients.
-                self.accelerator.backward(loss)
-                total += loss.detach()
-        if self.ranks.size > 1 and not self.is_fsdp_enabled:
-            self._average_gradients()
+        total = self.accumulate(update, self._loss, self.accelerator.backward)
         if self._null_space:
             self._null_space.project_gradients()
         if not all(self.ranks.gather(bool(total.isfinite()))):
@@ -150,6 +143,19 @@ class TreeTrainer(SFTTrainer):
             )
         self.spent.update(row_tokens=update.row_tokens, computed_tokens=update.computed_tokens)
         self.seconds += time.perf_counter() - started
+        return total
+
+    def accumulate(self, update: Update, loss: Loss, backward: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        """Adds the gradient of an update's loss to the weights' own. The ranks' results average to that loss."""
+        total = torch.zeros((), device=self.args.device)
+        batches = update.by_rank[self.ranks.rank]
+        with self._running():
+            for prediction in self.plan.forward.walk(batches, offload=self.maybe_activation_offload_context):
+                part = loss(prediction, update.datums) * self.ranks.size  # Ranks average their gradients.
+                backward(part)
+                total += part.detach()
+        if self.ranks.size > 1 and not self.is_fsdp_enabled:
+            self._average_gradients()
         return total
 
     def _average_gradients(self) -> None:

@@ -31,12 +31,12 @@ def lost_margin(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor
     before = now.new_tensor([_reference_log_prob(row) for row in decisions])
     side = now.new_tensor([1 if row.should_call else -1 for row in decisions])
     least = now.new_tensor([_SURE_MARGIN if row.must_be_sure else -torch.inf for row in decisions])
-    lost = ((side * _log_odds(before)).clamp(max=_WIDEST_MARGIN).maximum(least) - side * _log_odds(now)).relu()
+    lost = ((side * log_odds(before)).clamp(max=_WIDEST_MARGIN).maximum(least) - side * log_odds(now)).relu()
     loss = torch.nn.functional.huber_loss(lost, torch.zeros_like(lost), reduction="sum", delta=_HUBER_DELTA)
     return loss / sum(datum.should_call is not None for datum in update)
 
 
-def _log_odds(log_probs: torch.Tensor) -> torch.Tensor:
+def log_odds(log_probs: torch.Tensor) -> torch.Tensor:
     return log_probs - (_LEAST_REST - log_probs.expm1()).log()
 
 

@@ -1,0 +1,100 @@
+"""Calibration, which undoes the rise in the odds of a call that data without words brings."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from tests import forked, tiny
+from tests.training.test_default_run import native, plain  # noqa: F401
+from tests.training.test_distributed import assert_same_adapters
+from tests.training.test_null_space import CAN_CALL
+from tests.training.test_resume import INTERRUPTED
+from tests.training.test_retention import able  # noqa: F401
+from tooltune.training import replay
+from tooltune.training.calibration import FILE, undo_rise
+from tooltune.training.losses.margin import log_odds
+
+
+def undone(rise_of):
+    weight = torch.nn.Parameter(torch.zeros(2))
+
+    def measure():
+        weight.grad = None
+        rise = rise_of(weight)
+        rise.backward()
+        return rise.item()
+
+    return undo_rise(measure, [weight]), weight.tolist()
+
+
+def test_a_rise_is_undone_by_the_smallest_change():
+    rises, weights = undone(lambda weight: 5 + weight @ torch.tensor([3.0, 4.0]))
+    assert rises == pytest.approx((5, 0), abs=1e-5) and weights == pytest.approx([-0.6, -0.8])
+
+
+@pytest.mark.parametrize(
+    "rise_of",
+    [
+        lambda weight: weight.sum() - 1,
+        lambda weight: 1 + 0 * weight.sum(),
+        lambda weight: 1 + 1e-3 * weight[0] + weight[0] ** 2,
+    ],
+    ids=["a fall", "no gradient", "a step that overshoots"],
+)
+def test_the_weights_stay_where_no_step_would_help(rise_of):
+    (found, left), weights = undone(rise_of)
+    assert left == found and weights == [0, 0]
+
+
+@pytest.fixture
+def only_calls(native, tmp_path):  # noqa: F811
+    traces = [tiny.trace([tiny.WEATHER], tiny.user(city), tiny.calls(("weather", {"city": city}))) for city in "ABCD"]
+    # With nothing else to hold it, the odds of a call are sure to rise.
+    free = ["kl.null_space=0", "kl.margin_weight=0", "kl.weight=1e-6", "trainer.learning_rate=3e-3"]
+    data = tiny.write(tmp_path / "calls.jsonl", traces)
+    return [*native, *free, f"data.path={data}", "trainer.num_train_epochs=3", "eval=none"]
+
+
+def test_the_saved_adapter_is_no_readier_to_call_than_its_base(cli, only_calls, able, monkeypatch):  # noqa: F811
+    probes = []
+    made = replay.calibration_probes
+    monkeypatch.setattr(replay, "calibration_probes", lambda *facts: probes.extend(made(*facts)) or probes)
+    cli(*only_calls, "output_dir=run")
+    cli(*only_calls, "kl.calibrate=false", "output_dir=free")
+
+    @torch.no_grad()
+    def odds(model):
+        logits = [model(input_ids=torch.tensor(each.inputs[None]).long()).logits[0, -1] for each in probes]
+        return log_odds(torch.stack(logits).log_softmax(-1)[:, probes[0].labels[0]]).mean().item()
+
+    def base():
+        return AutoModelForCausalLM.from_pretrained(tiny.metrics("run")["model"]["name"])
+
+    before = odds(base())
+    calibrated, free = (odds(PeftModel.from_pretrained(base(), f"{run}/adapter")) - before for run in ("run", "free"))
+    assert json.loads(Path("run/checkpoints", FILE).read_text()) == {"log_odds": pytest.approx(before, abs=1e-3)}
+    assert abs(calibrated) <= 0.05 and free > 0.1
+
+
+def test_data_that_has_words_too_is_left_to_teach_when_to_call(cli, native, able):  # noqa: F811
+    cli(*native, "trainer.max_steps=1", "eval=none", "output_dir=run")
+    assert tiny.metrics("run")["replayed"] and not Path("run/checkpoints", FILE).exists()
+
+
+def test_two_ranks_and_a_resume_calibrate_alike(only_calls, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = [*only_calls, "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
+    alone = [*settings, "trainer.per_device_train_batch_size=4"]
+    forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
+    forked.run("training_step", "2", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
+    forked.run("train", "resume=broken")
+    torch.testing.assert_close(tiny.weights("broken"), tiny.weights("one"), rtol=0, atol=0)
+    sharded = (Path(__file__).parents[1] / "fsdp_on_cpus.py").read_text()
+    for name, program in (("ddp", forked.COMMAND_LINE), ("fsdp", sharded)):
+        halves = [*settings, "trainer.per_device_train_batch_size=2", f"output_dir={name}"]
+        forked.run(*halves, ranks=2, program=CAN_CALL + program)
+        assert_same_adapters("one", name, tolerance=0.02)

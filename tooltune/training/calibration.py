@@ -1,0 +1,110 @@
+"""Calibration: moves the adapter until it is no readier to call an unfit tool than the starting model was.
+
+Data whose every reply is a call raises the odds of a call on all requests by much the same amount, and close ones tip
+over. Replay holds only the kinds of request that it trains on. So the rise is measured on another kind, and undone
+by Newton's method, which unlike a loss under Adam takes a step of just the size that is needed.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from tooltune.errors import UsageError
+from tooltune.training.data.datum import Datum, Example
+from tooltune.training.losses.margin import log_odds
+from tooltune.training.prefix_tree.forward import Prediction
+from tooltune.training.trainer import TreeTrainer
+from tooltune.utils.files import read_json, write_json
+
+log = logging.getLogger(__name__)
+
+FILE = "calibration.json"
+
+_MOST_STEPS = 3
+# In log-odds. Rounding in bf16 moves the mean by about this much.
+_TOLERANCE = 0.05
+
+
+class Calibration(TrainerCallback):
+    """Calibrates after the last update, or with `every_epoch` after each epoch, since any may then be kept."""
+
+    def __init__(self, trainer: TreeTrainer, probes: Sequence[Datum], every_epoch: bool) -> None:
+        self._trainer = trainer
+        self._ranks = trainer.ranks
+        self._probes = trainer.updates.update([Example(list(probes))])
+        self._every_epoch = every_epoch
+        self._file = Path(trainer.args.output_dir) / FILE
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
+        if state.global_step and not self._ranks.once(self._file.exists):
+            raise UsageError(f"{self._file} is missing, and the run cannot go on without it. Restore it from a copy.")
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        if state.global_step == 0:
+            before = self._measure()
+            self._trainer.model.zero_grad()
+            self._ranks.once(lambda: write_json(self._file, {"log_odds": before}))
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        ends_an_epoch = state.global_step % len(self._trainer.updates) == 0
+        if state.global_step == state.max_steps or (self._every_epoch and ends_an_epoch):
+            self._calibrate()
+
+    def _calibrate(self) -> None:
+        before = self._ranks.once(lambda: read_json(self._file))["log_odds"]
+        weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
+        found, left = undo_rise(lambda: self._measure() - before, weights)
+        self._trainer.model.zero_grad()
+        log.info(
+            "Calibration: the log-odds of calling an unfit tool had moved by %+.2f, and now by %+.2f.", found, left
+        )
+
+    def _measure(self) -> float:
+        """The probes' mean log-odds of a call. It leaves their gradient on the weights."""
+        model = self._trainer.model
+        model.zero_grad()
+        model.eval()
+        mean = self._trainer.accumulate(self._probes, _mean_log_odds, torch.Tensor.backward)
+        model.train()
+        return fmean(self._ranks.gather(mean.item()))
+
+
+def undo_rise(measure: Callable[[], float], weights: Sequence[torch.Tensor]) -> tuple[float, float]:
+    """Gives the rise as it was found, and as it is left. `measure` gives it, and puts its gradient on the weights."""
+    found = rise = measure()
+    for _ in range(_MOST_STEPS):
+        if rise <= _TOLERANCE:
+            break
+        kept = [weight.detach().clone() for weight in weights]
+        _lower_by(rise, weights)
+        if not abs(after := measure()) < rise:  # Where the gradient has faded, a step can go far astray.
+            _restore(weights, kept)
+            break
+        rise = after
+    return found, rise
+
+
+@torch.no_grad()
+def _lower_by(rise: float, weights: Sequence[torch.Tensor]) -> None:
+    """Makes the smallest change that would do it, if the log-odds were linear in the weights."""
+    moved = [(weight, weight.grad) for weight in weights if weight.grad is not None]
+    slope = torch.nn.utils.get_total_norm([gradient for _, gradient in moved]) ** 2
+    size = float(rise / slope)
+    for weight, gradient in moved:
+        weight -= size * gradient
+
+
+@torch.no_grad()
+def _restore(weights: Sequence[torch.Tensor], kept: Sequence[torch.Tensor]) -> None:
+    for weight, values in zip(weights, kept, strict=True):
+        weight.copy_(values)
+
+
+def _mean_log_odds(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor:
+    return log_odds(prediction.log_probs[:, 0]).sum() / len(update)
