@@ -46,8 +46,8 @@ _TRACES_FOR_A_ROUND = 32
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
 GENERAL_ROUNDS = 4
-_PROBED_TOOLS = 8
-_PROBES_OF_A_TOOL = 6
+_PROBED_TOOLS = 16
+_PROBES_OF_A_TOOL = 3
 
 
 def rounds_per_update(traces_per_update: int) -> int:
