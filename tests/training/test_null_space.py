@@ -15,10 +15,11 @@ from tests.training.test_distributed import assert_same_adapters
 from tests.training.test_resume import INTERRUPTED
 from tests.training.test_retention import able  # noqa: F401
 from tooltune import ranks
-from tooltune.training.data.datum import Datum, TopTokens
+from tooltune.training.data.datum import Datum, Example, TopTokens
 from tooltune.training.losses.margin import lost_margin
 from tooltune.training.null_space import FILE, Decisions, NullSpace
 from tooltune.training.prefix_tree.forward import Prediction
+from tooltune.training.replay import left_to_calibration
 
 CALL = 7
 
@@ -72,6 +73,13 @@ def test_only_a_lost_margin_costs_anything(should_call, before, now, loss):
 @pytest.mark.parametrize(("before", "now", "loss"), [(1, -3, 0.5), (1, -4, 0), (-6, -5, 0.5)])
 def test_a_decision_that_must_be_sure_needs_a_margin_that_it_never_had(before, now, loss):
     assert margin_loss(before, now, should_call=False, must_be_sure=True) == pytest.approx(loss, abs=0.01)
+
+
+def test_calibration_takes_over_the_margin_but_for_decisions_that_must_be_sure():
+    both = [Datum(np.array([1, CALL]), np.array([False, True]), must_be_sure=sure) for sure in (False, True)]
+    [left] = left_to_calibration([Example(both)])
+    losses = [margin_loss(-5, -4, should_call=False, is_calibrated=each.is_calibrated) for each in left.datums]
+    assert losses == pytest.approx([0, 0.5], abs=0.01)
 
 
 def margin_loss(before, now, **decision):

@@ -101,6 +101,14 @@ def calibration_probes(job: Job, opening: list[int], encoding: Encoding) -> list
     return [_decision(trace, example.datums[-1], opening) for trace, example in _encoded(traces, encoding)]
 
 
+def left_to_calibration(rounds: Sequence[Example]) -> list[Example]:
+    """Takes the margin off the invented tools: it holds those tools alone, and so hides the rise from the probes."""
+    return [
+        replace(each, datums=[replace(datum, is_calibrated=not datum.must_be_sure) for datum in each.datums])
+        for each in rounds
+    ]
+
+
 def _labelled_at(place: int, datum: Datum) -> Datum:
     """With a label only at this place in each reply."""
     return Datum(datum.ids, np.isin(np.arange(len(datum.ids)), reply_starts(datum) + place))

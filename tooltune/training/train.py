@@ -113,7 +113,8 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
     general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
     own = _with_decisions_weighted(job, config, [*data.dataset, *replayed.traces, *late], bool(replayed.rounds))
     probes = ranks.once(lambda: _probes(job, own)) if replayed.rounds and config.kl.calibrate else []
-    fit(job, [*own, *replayed.rounds], scorer, extras=extras, general=general, probes=probes)
+    rounds = replay.left_to_calibration(replayed.rounds) if probes else replayed.rounds
+    fit(job, [*own, *rounds], scorer, extras=extras, general=general, probes=probes)
     release_memory()
     guard.after_training()  # It may choose another epoch, so it comes before the adapter's other scores.
 

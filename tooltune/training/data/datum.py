@@ -29,6 +29,8 @@ class Datum:
     should_call: bool | None = None
     # Whether that decision needs a clear margin even where the starting model had none.
     must_be_sure: bool = False
+    # Whether calibration holds that decision, so that the margin loss leaves it alone.
+    is_calibrated: bool = False
     # For DPO: the same prompt with the worse reply.
     rejected: "Datum | None" = None
     # What the starting model gives: the log-probability of all labels together for DPO, and its top tokens for KL.

@@ -32,6 +32,7 @@ def lost_margin(prediction: Prediction, update: Sequence[Datum]) -> torch.Tensor
     side = now.new_tensor([1 if row.should_call else -1 for row in decisions])
     least = now.new_tensor([_SURE_MARGIN if row.must_be_sure else -torch.inf for row in decisions])
     lost = ((side * log_odds(before)).clamp(max=_WIDEST_MARGIN).maximum(least) - side * log_odds(now)).relu()
+    lost = lost * now.new_tensor([not row.is_calibrated for row in decisions])
     loss = torch.nn.functional.huber_loss(lost, torch.zeros_like(lost), reduction="sum", delta=_HUBER_DELTA)
     return loss / sum(datum.should_call is not None for datum in update)
 
