@@ -9,8 +9,9 @@ study:
     base: {train: false}
     plain: {data: {replay: 0}}
     own-replies: {data: {replay: 0.5}}
-    kl: {kl: {margin_weight: 0, null_space: 0}}
-    margin: {kl: {null_space: 0}}
+    kl: {kl: {margin_weight: 0, null_space: 0, calibrate: false}}
+    margin: {kl: {null_space: 0, calibrate: false}}
+    null-space: {kl: {calibrate: false}}
     default: {}
   scorings:
     job: {path: data/validation.jsonl}
@@ -21,4 +22,5 @@ study:
     plain-tuning-forgets: {better: base/general, than: plain/general}
     default-beats-own-replies: {better: default/general, than: own-replies/general}
     margin-keeps-restraint: {better: margin/general, than: kl/general, categories: [irrelevance]}
-    null-space-keeps-restraint: {better: default/general, than: margin/general, categories: [irrelevance]}
+    null-space-keeps-restraint: {better: null-space/general, than: margin/general, categories: [irrelevance]}
+    calibration-keeps-restraint: {better: default/general, than: null-space/general, categories: [irrelevance]}

@@ -1,8 +1,8 @@
 """Calibration: moves the adapter until it is no readier to call an unfit tool than the starting model was.
 
 Data whose every reply is a call raises the odds of a call on all requests by much the same amount, and close ones tip
-over. Replay holds only the kinds of request that it trains on. So the rise is measured on another kind, and undone
-by Newton's method, which unlike a loss under Adam takes a step of just the size that is needed.
+over. A loss that pushes back overshoots under Adam, and ends too high or too low by chance. So the rise is measured
+once training is over, and undone by Newton's method, whose step has just the size that is needed.
 """
 
 import logging
@@ -57,12 +57,13 @@ class Calibration(TrainerCallback):
             self._calibrate()
 
     def _calibrate(self) -> None:
+        log.info("Calibrating the odds of a call.")
         before = self._ranks.once(lambda: read_json(self._file))["log_odds"]
         weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
         found, left = undo_rise(lambda: self._measure() - before, weights)
         self._trainer.model.zero_grad()
         log.info(
-            "Calibration: the log-odds of calling an unfit tool had moved by %+.2f, and now by %+.2f.", found, left
+            "The log-odds of calling an unfit tool were %+.2f from the start, and are now %+.2f.", found, left
         )
 
     def _measure(self) -> float:
