@@ -1,8 +1,8 @@
 """Calibration: moves the adapter until it is no readier to call an unfit tool than the starting model was.
 
-Data whose every reply is a call raises the odds of a call on all requests by much the same amount, and close ones tip
-over. A loss that pushes back overshoots under Adam, and ends too high or too low by chance. So the rise is measured
-once training is over, and undone by Newton's method, whose step has just the size that is needed.
+Data whose every reply is a call can raise the odds of a call on all requests by much the same amount, and close ones
+then tip over. The rise differs from seed to seed, and a loss that pushes back overshoots under Adam. So it is measured
+after training, and undone by Newton's method, whose step has just the size that is needed.
 """
 
 import logging
@@ -62,9 +62,7 @@ class Calibration(TrainerCallback):
         weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
         found, left = undo_rise(lambda: self._measure() - before, weights)
         self._trainer.model.zero_grad()
-        log.info(
-            "The log-odds of calling an unfit tool were %+.2f from the start, and are now %+.2f.", found, left
-        )
+        log.info("The log-odds of calling an unfit tool were %+.2f from the start, and are now %+.2f.", found, left)
 
     def _measure(self) -> float:
         """The probes' mean log-odds of a call. It leaves their gradient on the weights."""
