@@ -14,7 +14,7 @@ from tests.training.test_distributed import assert_same_adapters
 from tests.training.test_null_space import CAN_CALL
 from tests.training.test_resume import INTERRUPTED
 from tests.training.test_retention import able  # noqa: F401
-from tooltune.training import replay
+from tooltune.training import calibration, replay
 from tooltune.training.calibration import FILE, undo_rise
 from tooltune.training.losses.margin import log_odds
 
@@ -78,6 +78,16 @@ def test_the_saved_adapter_is_no_readier_to_call_than_its_base(cli, only_calls, 
     calibrated, free = (odds(PeftModel.from_pretrained(base(), f"{run}/adapter")) - before for run in ("run", "free"))
     assert json.loads(Path("run/checkpoints", FILE).read_text()) == {"log_odds": pytest.approx(before, abs=1e-3)}
     assert abs(calibrated) <= 0.05 and free > 0.1
+
+
+def test_each_epoch_that_a_score_may_choose_is_calibrated(cli, only_calls, able, lessons, monkeypatch):  # noqa: F811
+    rises = []
+    monkeypatch.setattr(calibration, "undo_rise", lambda *given: rises.append(undo_rise(*given)) or rises[-1])
+    cli(*only_calls, "output_dir=last")
+    assert len(rises) == 1
+    scored = [setting for setting in only_calls if setting != "eval=none"]
+    cli(*scored, f"eval.path={lessons}", "eval.retention=false", "output_dir=best")
+    assert len(rises) == 1 + 3 and all(left <= 0.05 for _, left in rises)
 
 
 def test_data_that_has_words_too_is_left_to_teach_when_to_call(cli, native, able):  # noqa: F811
