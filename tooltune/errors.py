@@ -43,3 +43,8 @@ def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if importlib.util.find_spec(module) is None:
             raise UsageError(f"This needs {module}. In the tooltune checkout, run: pip install '.[{extra}]'")
+
+
+def missing_from_run(file: Path) -> UsageError:
+    """The error for a file that was made before the first update, and so cannot be made again on a resume."""
+    return UsageError(f"{file} is missing, and the run cannot go on without it. Restore it from a copy.")

@@ -8,11 +8,9 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
-from tests import forked, tiny
+from tests import tiny
 from tests.training.test_default_run import native, plain  # noqa: F401
-from tests.training.test_distributed import assert_same_adapters
-from tests.training.test_null_space import CAN_CALL
-from tests.training.test_resume import INTERRUPTED
+from tests.training.test_null_space import assert_a_resume_and_two_ranks_match_one_process
 from tests.training.test_retention import able  # noqa: F401
 from tooltune.training import calibration, replay
 from tooltune.training.calibration import FILE, undo_rise
@@ -97,14 +95,4 @@ def test_data_that_has_words_too_is_left_to_teach_when_to_call(cli, native, able
 
 def test_two_ranks_and_a_resume_calibrate_alike(only_calls, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = [*only_calls, "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
-    alone = [*settings, "trainer.per_device_train_batch_size=4"]
-    forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
-    forked.run("training_step", "2", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
-    forked.run("train", "resume=broken")
-    torch.testing.assert_close(tiny.weights("broken"), tiny.weights("one"), rtol=0, atol=0)
-    sharded = (Path(__file__).parents[1] / "fsdp_on_cpus.py").read_text()
-    for name, program in (("ddp", forked.COMMAND_LINE), ("fsdp", sharded)):
-        halves = [*settings, "trainer.per_device_train_batch_size=2", f"output_dir={name}"]
-        forked.run(*halves, ranks=2, program=CAN_CALL + program)
-        assert_same_adapters("one", name, tolerance=0.02)
+    assert_a_resume_and_two_ranks_match_one_process(only_calls, traces_per_update=4)

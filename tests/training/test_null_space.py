@@ -98,21 +98,21 @@ retention._ability_shown = lambda episodes: Retention(could_call_tools=True)
 """
 
 
-def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.chdir(tmp_path)
-    settings = [*native, "trainer.num_train_epochs=3", "eval=none", "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
-    alone = [*settings, "trainer.per_device_train_batch_size=8"]
+def assert_a_resume_and_two_ranks_match_one_process(settings, traces_per_update):
+    settings = [*settings, "trainer.use_cpu=true", "trainer.max_grad_norm=0"]
+    alone = [*settings, f"trainer.per_device_train_batch_size={traces_per_update}"]
     forked.run(*alone, "output_dir=one", program=CAN_CALL + forked.COMMAND_LINE)
     forked.run("training_step", "2", "9", *alone, "output_dir=broken", program=CAN_CALL + INTERRUPTED, code=-9)
     forked.run("train", "resume=broken")
     torch.testing.assert_close(tiny.weights("broken"), tiny.weights("one"), rtol=0, atol=0)
+    halves = [*settings, f"trainer.per_device_train_batch_size={traces_per_update // 2}"]
     sharded = (Path(__file__).parents[1] / "fsdp_on_cpus.py").read_text()
     for name, program in (("ddp", forked.COMMAND_LINE), ("fsdp", sharded)):
-        forked.run(
-            *settings,
-            "trainer.per_device_train_batch_size=4",
-            f"output_dir={name}",
-            ranks=2,
-            program=CAN_CALL + program,
-        )
+        forked.run(*halves, f"output_dir={name}", ranks=2, program=CAN_CALL + program)
         assert_same_adapters("one", name, tolerance=0.02)
+
+
+def test_two_ranks_and_a_resume_keep_to_the_same_null_space(native, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    settings = [*native, "trainer.num_train_epochs=3", "eval=none"]
+    assert_a_resume_and_two_ranks_match_one_process(settings, traces_per_update=8)

@@ -13,7 +13,7 @@ from statistics import fmean
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from tooltune.errors import UsageError
+from tooltune.errors import missing_from_run
 from tooltune.training.data.datum import Datum, Example
 from tooltune.training.losses.margin import log_odds
 from tooltune.training.prefix_tree.forward import Prediction
@@ -43,7 +43,7 @@ class Calibration(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         if state.global_step and not self._ranks.once(self._file.exists):
-            raise UsageError(f"{self._file} is missing, and the run cannot go on without it. Restore it from a copy.")
+            raise missing_from_run(self._file)
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step == 0:

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save
 from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from tooltune.errors import UsageError
+from tooltune.errors import missing_from_run
 from tooltune.ranks import Ranks
 from tooltune.training.data.datum import Datum
 from tooltune.utils import progress
@@ -57,7 +57,7 @@ class NullSpace(TrainerCallback):
             layers = progress.shown(inputs.items(), _DOING, "layers", len(inputs))
             ranks.once(lambda: _save(file, {name: self._main_directions(rows) for name, rows in layers}))
         if not ranks.once(file.exists):
-            raise UsageError(f"{file} is missing, and the run cannot go on without it. Restore it from a copy.")
+            raise missing_from_run(file)
         self._directions = {name: each.to(device) for name, each in ranks.each(lambda: load_file(file)).items()}
         if is_untrained:
             self._project(gradients=False)  # B is still zero, so this changes no output.

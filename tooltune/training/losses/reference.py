@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
-from tooltune.errors import Stopped, UsageError
+from tooltune.errors import Stopped, missing_from_run
 from tooltune.ranks import Ranks
 from tooltune.training.data.batching import Updates
 from tooltune.training.data.datum import Datum, Example, TopTokens, datums_of
@@ -70,7 +70,7 @@ class Reference:
     def _must_compute(self, file: Path) -> bool:
         missing = not self.ranks.once(file.exists)
         if missing and not self.is_untrained:
-            raise UsageError(f"{file} is missing, and the run cannot go on without it. Restore it from a copy.")
+            raise missing_from_run(file)
         return missing
 
     @torch.no_grad()
