@@ -12,6 +12,7 @@ from tests import tiny
 from tests.training.test_default_run import native, plain  # noqa: F401
 from tests.training.test_null_space import assert_a_resume_and_two_ranks_match_one_process
 from tests.training.test_retention import able  # noqa: F401
+from tooltune.trace import Turn
 from tooltune.training import calibration, replay
 from tooltune.training.calibration import FILE, undo_rise
 from tooltune.training.losses.margin import log_odds
@@ -88,9 +89,12 @@ def test_each_epoch_that_a_score_may_choose_is_calibrated(cli, only_calls, able,
     assert len(rises) == 1 + 3 and all(left <= 0.05 for _, left in rises)
 
 
-def test_data_that_has_words_too_is_left_to_teach_when_to_call(cli, native, able):  # noqa: F811
-    cli(*native, "trainer.max_steps=1", "eval=none", "output_dir=run")
-    assert tiny.metrics("run")["replayed"] and not Path("run/checkpoints", FILE).exists()
+@pytest.mark.parametrize("in_words, is_calibrated", [(1, True), (2, False)])
+def test_only_a_real_share_of_words_is_left_to_teach_when_to_call(cli, native, able, in_words, is_calibrated):  # noqa: F811
+    replies = [Turn("assistant", "No.")] * in_words + [tiny.calls(("weather", {"city": "Oslo"}))] * (10 - in_words)
+    asked = [tiny.trace([tiny.WEATHER], tiny.user(f"Oslo on day {day}"), reply) for day, reply in enumerate(replies)]
+    cli(*native, f"data.path={tiny.write('ten.jsonl', asked)}", "trainer.max_steps=1", "eval=none", "output_dir=run")
+    assert tiny.metrics("run")["replayed"] and Path("run/checkpoints", FILE).exists() == is_calibrated
 
 
 def test_two_ranks_and_a_resume_calibrate_alike(only_calls, tmp_path, monkeypatch):

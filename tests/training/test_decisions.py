@@ -23,11 +23,9 @@ def test_each_reply_has_one_weighted_token_where_it_parts_from_a_call_or_becomes
     assert example.datums[0].label_weights.tolist() == [1, 8, 1, 8, 1, 1, 8, 1, 8]
 
 
-def test_data_of_one_kind_shows_no_decision():
+def test_calls_are_counted_among_all_replies():
     calls, words = conversation([7, 8, 9], [7, 8, 1]), conversation([7, 3], [5])
-    assert decisions.has_both_kinds([calls, words], OPENING)
-    assert not any(decisions.has_both_kinds([each], OPENING) for each in (calls, words))
-    assert not decisions.has_both_kinds([calls, words], [])
+    assert [decisions.share_of_calls(each, OPENING) for each in ([calls], [calls, words], [words])] == [1, 0.5, 0]
 
 
 @pytest.mark.parametrize(

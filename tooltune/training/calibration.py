@@ -1,6 +1,6 @@
 """Calibration: moves the adapter until it is no readier to call an unfit tool than the starting model was.
 
-Data whose every reply is a call can raise the odds of a call on all requests by much the same amount, and close ones
+Data that is nearly all calls can raise the odds of a call on all requests by much the same amount, and close ones
 then tip over. The rise differs from seed to seed, and a loss that pushes back overshoots under Adam. So it is measured
 after training, and undone by Newton's method, whose step has just the size that is needed.
 """
@@ -23,6 +23,8 @@ from tooltune.utils.files import read_json, write_json
 log = logging.getLogger(__name__)
 
 FILE = "calibration.json"
+# Data with more replies in words teaches when to call, and calibration could move what it taught.
+LEAST_SHARE_OF_CALLS = 0.9
 
 _MOST_STEPS = 3
 # In log-odds. Rounding in bf16 moves the mean by about this much.

@@ -85,12 +85,12 @@ def _general_rounds(job: Job) -> list[list[Trace]]:
     return [list(map(_without_thought, traces)) for traces in rounds]
 
 
-def general_decisions(job: Job, encoding: Encoding) -> Decisions | None:
+def general_decisions(job: Job, opening: list[int], encoding: Encoding) -> Decisions | None:
     """A few rounds over invented tools alone, each as one conversation, which has many decisions in few tokens."""
     rounds = _general_rounds(job)
     joined = [replace(traces[0], turns=tuple(turn for trace in traces for turn in trace.turns)) for traces in rounds]
     conversations = datums_of(example for _, example in _encoded(joined, encoding))
-    if not (conversations and (opening := call_opening(job, encoding))):
+    if not (conversations and opening):
         return None
     return Decisions([_labelled_at(len(opening) - 1, datum) for datum in conversations], opening[-1])
 

@@ -28,10 +28,10 @@ from tooltune.reporting import data_tables, outcome, retention
 from tooltune.store.records import InputRecord, RunRecord, Schedule
 from tooltune.store.runs import Claim, Run
 from tooltune.trace import Trace
-from tooltune.training import estimate, finalists, kept_rows, replay, resume, schedule
+from tooltune.training import calibration, estimate, finalists, kept_rows, replay, resume, schedule
 from tooltune.training.data import decisions, preview
 from tooltune.training.data.batching import Extras, Updates
-from tooltune.training.data.datum import Datum, Example, datums_of
+from tooltune.training.data.datum import Example, datums_of
 from tooltune.training.data.encode import (
     Encoding,
     Prepared,
@@ -110,9 +110,15 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
         ranks.once(lambda: list(filter(None, encode_traces(joining, encoding, "validation traces")))) if joining else []
     )
     extras = Extras(len(late), length.held_out_until or 0, len(replayed.rounds), per_update)
-    general = ranks.once(lambda: replay.general_decisions(job, encoding)) if replayed.rounds else None
-    own = _with_decisions_weighted(job, config, [*data.dataset, *replayed.traces, *late], bool(replayed.rounds))
-    probes = ranks.once(lambda: _probes(job, own)) if replayed.rounds and config.kl.calibrate else []
+    own = [*data.dataset, *replayed.traces, *late]
+    weight = _decision_weight(config, has_kl_replay=bool(replayed.rounds))
+    opening = ranks.once(lambda: replay.call_opening(job, encoding)) if replayed.rounds or weight != 1 else []
+    calls = decisions.share_of_calls(own, opening) if opening else 0.0
+    if weight != 1 and 0 < calls < 1:
+        own = decisions.weighted(own, opening, weight)
+    general = ranks.once(lambda: replay.general_decisions(job, opening, encoding)) if replayed.rounds else None
+    calibrates = replayed.rounds and config.kl.calibrate and calls >= calibration.LEAST_SHARE_OF_CALLS
+    probes = ranks.once(lambda: replay.calibration_probes(job, opening, encoding)) if calibrates else []
     rounds = replay.left_to_calibration(replayed.rounds) if probes else replayed.rounds
     fit(job, [*own, *rounds], scorer, extras=extras, general=general, probes=probes)
     release_memory()
@@ -125,24 +131,13 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
         scorer.score_final(config.eval.split)
 
 
-def _with_decisions_weighted(job: Job, config: Config, dataset: list[Example], has_kl_replay: bool) -> list[Example]:
-    """`auto` is for a model that can already write calls, on data that shows when to make one and when not to."""
-    weight = config.data.decision_weight
-    if weight == AUTO:
-        weight = decisions.AUTO_WEIGHT if has_kl_replay else 1
-    if weight == 1 or config.method != "sft":
-        return dataset
-    opening = job.ranks.once(lambda: replay.call_opening(job, _encoding(job.setup)))
-    return decisions.weighted(dataset, opening, weight) if decisions.has_both_kinds(dataset, opening) else dataset
-
-
-def _probes(job: Job, dataset: list[Example]) -> list[Datum]:
-    """None for data that has words too: it teaches when to call, and calibration could move what it taught."""
-    encoding = _encoding(job.setup)
-    opening = replay.call_opening(job, encoding)
-    if not opening or decisions.has_both_kinds(dataset, opening):
-        return []
-    return replay.calibration_probes(job, opening, encoding)
+def _decision_weight(config: Config, has_kl_replay: bool) -> float:
+    """`auto` is for a model that can already write calls."""
+    if config.method != "sft":
+        return 1
+    if config.data.decision_weight == AUTO:
+        return decisions.AUTO_WEIGHT if has_kl_replay else 1
+    return float(config.data.decision_weight)
 
 
 def _keeps_last(config: Config, suite: Suite, length: Schedule) -> bool:

@@ -5,6 +5,7 @@ One wrong choice there fails a task, yet it is one label among dozens, and the o
 
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -18,10 +19,10 @@ def reply_starts(datum: Datum) -> np.ndarray:
     return np.flatnonzero(datum.predicts & ~datum.labelled[:-1]) + 1
 
 
-def has_both_kinds(dataset: Sequence[Example], opening: list[int]) -> bool:
-    """Whether some replies start with `opening`, as calls do, and some do not."""
+def share_of_calls(dataset: Sequence[Example], opening: list[int]) -> float:
+    """The share of replies that start with `opening`, as calls do."""
     starts = (datum.ids[start : start + len(opening)] for datum in datums_of(dataset) for start in reply_starts(datum))
-    return len({start.tolist() == opening for start in starts}) == 2
+    return fmean(start.tolist() == opening for start in starts)
 
 
 def weighted(dataset: Sequence[Example], opening: list[int], weight: float) -> list[Example]:
