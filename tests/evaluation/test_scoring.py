@@ -182,7 +182,9 @@ def test_own_traces_give_match_names_and_f1():
         ({}, {"remote": "origin"}, None),
         ({"remote": "origin", "force": False}, {}, None),
         ({}, {"remote": "fork"}, "unknown argument"),
-        ({"remote": "fork"}, {"remote": "origin"}, "missing argument"),
+        ({"remote": "fork"}, {"force": False}, "missing argument"),
+        ({"remote": "fork"}, {"remote": "origin"}, "wrong value"),
+        ({"force": False}, {"force": True}, "wrong value"),
         ({}, {"force": 0}, "unknown argument"),
     ],
 )

@@ -25,16 +25,16 @@ def _item(number: int, trace: Trace, turn: int) -> Item:
 def judge(item: Item, reply: Reply) -> Verdict:
     """Right if the reply makes exactly the trace's calls, in any order. Words are not compared."""
     tools = {tool.name: tool for tool in item.tools}
-    wanted = [_without_defaults(Call(**call), tools) for call in item.expected]
-    made = [_without_defaults(call, tools) for call in reply.calls or ()]
+    wanted = [Call(**call) for call in item.expected]
+    made = list(reply.calls or ())
     broken = unusable(reply)
-    error = broken or _error(made, wanted)
+    error = broken or _error(made, wanted, tools)
     if error is None and item.needs_words and not reply.has_words:
         error = "no answer"
     same_tools = sorted(call.name for call in made) == sorted(call.name for call in wanted)
     measures = {
         "tool_name_accuracy": 0.0 if broken else float(same_tools),
-        "argument_f1": 0.0 if broken else _argument_f1(made, wanted, if_none=float(same_tools)),
+        "argument_f1": 0.0 if broken else _argument_f1(made, wanted, tools, if_none=float(same_tools)),
     }
     return Verdict(item.id, item.category, error is None, error is None, error, measures)
 
@@ -57,19 +57,20 @@ def value_key(value: Any) -> object:
     return isinstance(value, bool), value
 
 
-def _arguments(calls: Sequence[Call]) -> Counter[object]:
-    return Counter((call.name, key, value_key(value)) for call in calls for key, value in call.arguments.items())
+def _arguments(calls: Sequence[Call], tools: Mapping[str, Tool]) -> Counter[object]:
+    bare = (_without_defaults(call, tools) for call in calls)
+    return Counter((call.name, key, value_key(value)) for call in bare for key, value in call.arguments.items())
 
 
-def _argument_f1(made: list[Call], wanted: list[Call], if_none: float) -> float:
-    given = _arguments(made)
-    right = _arguments(wanted)
+def _argument_f1(made: list[Call], wanted: list[Call], tools: Mapping[str, Tool], if_none: float) -> float:
+    given = _arguments(made, tools)
+    right = _arguments(wanted, tools)
     if not given and not right:
         return if_none
     return 2 * (given & right).total() / (given + right).total()
 
 
-def _error(made: list[Call], wanted: list[Call]) -> str | None:
+def _error(made: list[Call], wanted: list[Call], tools: Mapping[str, Tool]) -> str | None:
     if wanted and not made:
         return "no call"
     if made and not wanted:
@@ -79,15 +80,23 @@ def _error(made: list[Call], wanted: list[Call]) -> str | None:
     left = list(made)
     missed = []
     for call in wanted:
-        keys = [value_key(each.to_json()) for each in left]
-        if (key := value_key(call.to_json())) in keys:
+        keys = [value_key(_without_defaults(each, tools).to_json()) for each in left]
+        if (key := value_key(_without_defaults(call, tools).to_json())) in keys:
             del left[keys.index(key)]
         else:
             missed.append(call)
     if not missed:
         return None
     nearest = next((call for call in left if call.name == missed[0].name), None)
-    return argument_error(nearest.arguments, missed[0].arguments) if nearest else "wrong tool"
+    if nearest is None:
+        return "wrong tool"
+    # An argument that both calls name is neither missing nor unknown, even if one of them gives its default.
+    in_both = nearest.arguments.keys() & missed[0].arguments.keys()
+    given, right = (
+        _without_defaults(call, tools).arguments | {key: call.arguments[key] for key in in_both}
+        for call in (nearest, missed[0])
+    )
+    return argument_error(given, right)
 
 
 def argument_error(given: Json, right: Json) -> str:
