@@ -1,9 +1,12 @@
 """`tooltune relabel`, with a scripted teacher."""
 
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from benchmarks import relabelling
 from tests import tiny
 from tests.teacher import TOOLS_FILE, Teacher, call
 from tests.tiny import calls, user
@@ -69,6 +72,41 @@ def test_a_log_stands_against_a_teacher_that_differs_and_is_not_sure(relabel, ve
         return verdict if job == "compare" else [call("order_seeds", plant="101")] if job == "assistant" else reply
 
     assert "2 are kept" in relabel([*cancel(101, 101), DONE], teacher=Teacher(contrary)).out
+
+
+@pytest.mark.parametrize("judge", ["yes", "no"])
+def test_a_value_in_words_that_the_teacher_finds_too_stands_although_the_calls_differ(relabel, judge):
+    def wordy(job, reply, body):
+        own = [call("cancel_order", order_id=4532, reason="asked")]
+        return {"compare": {"reason": "Alike.", "right": "both"}, "assistant": own}.get(job, reply)
+
+    spoken = user("Cancel order forty-five thirty-two.")
+    logs = [(spoken, calls(("cancel_order", {"order_id": number}))) for number in (4532, 4523)]
+    relabel(*logs, teacher=Teacher(wordy), flags=["--judge", judge])
+    assert targets()[0] == call("cancel_order", order_id=4532)
+    assert "4532" not in "".join(row["detail"] for row in tiny.read("out.rejects.jsonl"))
+
+
+def test_the_benchmark_counts_what_is_found_and_what_is_harmed(relabel, monkeypatch):
+    def order(plant):
+        return user(f'<order seeds> {{"plant": "{plant}"}}'), calls(("order_seeds", {"plant": plant}))
+
+    def find(number):
+        return user(f'<list plots> {{"gardener_id": "G-{number}"}}'), calls(
+            ("list_plots", {"gardener_id": f"G-{number}"})
+        )
+
+    tools = open_tools("garden.py").tools
+    tools += (replace(next(tool for tool in tools if tool.name == "order_seeds"), name="return_seeds"),)
+    unasked = (user('<order seeds> {"plant": "okra"}'), calls(("return_seeds", {"plant": "okra"})))
+    logs = [*map(order, ["kale", "leek", "pea", "bean"]), *map(find, range(10, 15)), unasked]
+    tiny.write("logs.jsonl", [tiny.trace(tools, *turns) for turns in logs])
+    with Teacher().serving() as where:
+        monkeypatch.setattr("sys.argv", ["relabelling", "logs.jsonl", "--output", "results.json", *where])
+        relabelling.main()
+    results = json.loads(Path("results.json").read_text())
+    assert results["wrong value"] == results["wrong tool"] == {"mended as it was": 1}
+    assert results["right"] == {"changed": 1, "kept": 7}
 
 
 def test_a_repeated_command_asks_nothing_and_no_file_of_the_users_is_replaced(relabel):

@@ -23,6 +23,7 @@ from tooltune.inference.request import Sampling
 from tooltune.reporting.data_tables import data_summary
 from tooltune.reporting.tables import show_table
 from tooltune.store.journal import KeyedJournal
+from tooltune.tools.results import fields
 from tooltune.trace import Json, Trace, Turn, as_history, to_messages
 from tooltune.utils.files import write_jsonl
 from tooltune.utils.progress import shown
@@ -106,8 +107,10 @@ def _check(trace: Trace, place: int, assistant: Assistant, judged: Collection[st
         agrees = _calls_of(own) <= _calls_of(logged)
     if agrees and logged.calls:
         return None
-    fault = checks.step_fault(trace.tools, (*history, logged))
-    if own and checks.step_fault(trace.tools, (*history, own)):
+    # A value that the teacher finds too is in the conversation, if only in words.
+    vouched = "\n".join(str(value) for _, value in _values_of(logged) & _values_of(own)) if own else ""
+    fault = checks.step_fault(trace.tools, (*history, logged), also_given=vouched)
+    if own and checks.step_fault(trace.tools, (*history, own), also_given=vouched):
         own = None
     if not fault and logged.has_words and not logged.calls and ANSWERS in judged:
         fault = yield from answer_fault((*history, logged))
@@ -126,6 +129,10 @@ def _check(trace: Trace, place: int, assistant: Assistant, judged: Collection[st
 
 def _calls_of(step: Turn) -> Counter[object]:
     return Counter(value_key(call.to_json()) for call in step.calls)
+
+
+def _values_of(step: Turn) -> set[tuple[str, object]]:
+    return set(fields([call.arguments for call in step.calls]))
 
 
 def _compare(trace: Trace, place: int, own: Turn) -> Asking[tuple[int, int, str]]:
