@@ -85,17 +85,6 @@ def answered_rounds(own: Sequence[Trace], seed: int) -> Iterator[list[Trace]]:
         yield [_with_words(trace) for trace in traces]
 
 
-def mismatches(seed: int, tools: int, requests: int) -> Iterator[Trace]:
-    """Requests from other domains, for each of some invented tools. Replay has only near misses, and none of these."""
-    rng = Random(f"mismatch:{seed}")
-    for entry in rng.sample(entries(), tools):
-        tool = Variant(entry, rng).tool
-        for other in rng.sample([each for each in entries() if each.domain != entry.domain], requests):
-            asked = Variant(other, rng)
-            query = sentence(asked.request(asked.values()), rng)
-            yield Trace(NO_FIT, (tool,), (Turn("user", query), Turn("assistant", _WORDS[NO_FIT])))
-
-
 def round_of(trace: Trace) -> str:
     return trace.id.split("-")[1]
 

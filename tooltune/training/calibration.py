@@ -1,4 +1,4 @@
-"""Calibration: moves the adapter until it is no readier to call an unfit tool than the starting model was.
+"""Calibration: moves the adapter until it is no readier to make a needless call than the starting model was.
 
 Data that is nearly all calls can raise the odds of a call on all requests by much the same amount, and close ones
 then tip over. The rise differs from seed to seed, and a loss that pushes back overshoots under Adam. So it is measured
@@ -6,7 +6,8 @@ after training, and undone by Newton's method, whose step has just the size that
 """
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -32,12 +33,15 @@ _TOLERANCE = 0.05
 
 
 class Calibration(TrainerCallback):
-    """Calibrates after the last update, or with `every_epoch` after each epoch, since any may then be kept."""
+    """Calibrates after the last update, or with `every_epoch` after each epoch, since any may then be kept.
 
-    def __init__(self, trainer: TreeTrainer, probes: Sequence[Datum], every_epoch: bool) -> None:
+    Each kind of probe is calibrated by itself, since a fall on one would hide a rise on another.
+    """
+
+    def __init__(self, trainer: TreeTrainer, probes: Mapping[str, Sequence[Datum]], every_epoch: bool) -> None:
         self._trainer = trainer
         self._ranks = trainer.ranks
-        self._probes = trainer.updates.update([Example(list(probes))])
+        self._probes = {kind: trainer.updates.update([Example(list(each))]) for kind, each in probes.items()}
         self._every_epoch = every_epoch
         self._file = Path(trainer.args.output_dir) / FILE
 
@@ -49,7 +53,7 @@ class Calibration(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if state.global_step == 0:
-            before = self._measure()
+            before = {kind: self._measure(kind) for kind in self._probes}
             self._trainer.model.zero_grad()
             self._ranks.once(lambda: write_json(self._file, {"log_odds": before}))
 
@@ -62,18 +66,19 @@ class Calibration(TrainerCallback):
         log.info("Calibrating the odds of a call.")
         before = self._ranks.once(lambda: read_json(self._file))["log_odds"]
         weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
-        found, left = undo_rise(lambda: self._measure() - before, weights)
+        for kind in self._probes:
+            found, left = undo_rise(partial(self._measure, kind, before[kind]), weights)
+            log.info("On requests %s, its log-odds were %+.2f from the start, and are now %+.2f.", kind, found, left)
         self._trainer.model.zero_grad()
-        log.info("The log-odds of calling an unfit tool were %+.2f from the start, and are now %+.2f.", found, left)
 
-    def _measure(self) -> float:
-        """The probes' mean log-odds of a call. It leaves their gradient on the weights."""
+    def _measure(self, kind: str, before: float = 0) -> float:
+        """How far these probes' mean log-odds of a call are above `before`. It leaves their gradient on the weights."""
         model = self._trainer.model
         model.zero_grad()
         model.eval()
-        mean = self._trainer.accumulate(self._probes, _mean_log_odds, torch.Tensor.backward)
+        mean = self._trainer.accumulate(self._probes[kind], _mean_log_odds, torch.Tensor.backward)
         model.train()
-        return fmean(self._ranks.gather(mean.item()))
+        return fmean(self._ranks.gather(mean.item())) - before
 
 
 def undo_rise(measure: Callable[[], float], weights: Sequence[torch.Tensor]) -> tuple[float, float]:

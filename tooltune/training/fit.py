@@ -1,7 +1,7 @@
 """Trains LoRA on token sequences inside a run folder. `train` and `toolformer` both end here."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tooltune.inference.models import LoadedModel
 from tooltune.trace import Json
@@ -25,12 +25,12 @@ def fit(
     card_facts: Json | None = None,
     extras: Extras = NO_EXTRAS,
     general: Decisions | None = None,
-    probes: Sequence[Datum] = (),
+    probes: Mapping[str, Sequence[Datum]] | None = None,
 ) -> None:
     """Goes on from the run's newest checkpoint, if it has one. Leaves the best epoch in `adapter/`.
 
     `card_facts` are added to the adapter's tooltune.json. A new adapter is kept in the null space of the `general`
-    conversations, and its odds of a call are calibrated on the `probes`.
+    conversations, and its odds of a call are calibrated on each kind of `probes`.
     """
     setup = job.setup
     folder = job.run.path / "checkpoints"

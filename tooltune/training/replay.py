@@ -17,7 +17,8 @@ import numpy as np
 
 from tooltune.config import EvalConfig
 from tooltune.data_prep.pipeline import tasks_at
-from tooltune.data_prep.synth.rehearsal import NO_FIT, OFF_TOPIC, answered_rounds, mismatches, rehearsals, round_of
+from tooltune.data_prep.synth.probes import lacking_a_value, mismatches
+from tooltune.data_prep.synth.rehearsal import NO_FIT, OFF_TOPIC, answered_rounds, rehearsals, round_of
 from tooltune.envs.conversation import Conversation
 from tooltune.envs.environment import Task
 from tooltune.envs.journal import EpisodeJournal
@@ -46,8 +47,6 @@ _TRACES_FOR_A_ROUND = 32
 _USES_OF_A_ROUND = 2
 _MOST_ROUNDS = 256
 GENERAL_ROUNDS = 4
-_PROBED_TOOLS = 16
-_PROBES_OF_A_TOOL = 3
 
 
 def rounds_per_update(traces_per_update: int) -> int:
@@ -95,10 +94,18 @@ def general_decisions(job: Job, opening: list[int], encoding: Encoding) -> Decis
     return Decisions([_labelled_at(len(opening) - 1, datum) for datum in conversations], opening[-1])
 
 
-def calibration_probes(job: Job, opening: list[int], encoding: Encoding) -> list[Datum]:
-    """The decision to call, on requests that the offered tool does not fit."""
-    traces = list(mismatches(job.setup.args.seed, _PROBED_TOOLS, _PROBES_OF_A_TOOL))
-    return [_decision(trace, example.datums[-1], opening) for trace, example in _encoded(traces, encoding)]
+def calibration_probes(
+    job: Job, own: Sequence[Trace], opening: list[int], encoding: Encoding
+) -> dict[str, list[Datum]]:
+    """The decision to call on requests that need none, by their kind."""
+    kinds = {"that no tool fits": mismatches(job.setup.args.seed)}
+    if MISSING_ARGUMENT not in answered_by_a_call(own):
+        kinds["that lack a value"] = lacking_a_value()
+    return {
+        kind: [_decision(trace, example.datums[-1], opening) for trace, example in encoded]
+        for kind, traces in kinds.items()
+        if (encoded := _encoded(list(traces), encoding))
+    }
 
 
 def left_to_calibration(rounds: Sequence[Example]) -> list[Example]:

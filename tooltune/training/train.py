@@ -118,7 +118,7 @@ def _run_phases(job: Job, config: Config, data: Prepared, length: Schedule, scor
         own = decisions.weighted(own, opening, weight)
     general = ranks.once(lambda: replay.general_decisions(job, opening, encoding)) if replayed.rounds else None
     calibrates = replayed.rounds and config.kl.calibrate and calls >= calibration.LEAST_SHARE_OF_CALLS
-    probes = ranks.once(lambda: replay.calibration_probes(job, opening, encoding)) if calibrates else []
+    probes = ranks.once(lambda: replay.calibration_probes(job, data.samples, opening, encoding)) if calibrates else {}
     rounds = replay.left_to_calibration(replayed.rounds) if probes else replayed.rounds
     fit(job, [*own, *rounds], scorer, extras=extras, general=general, probes=probes)
     release_memory()
