@@ -11,54 +11,31 @@ _REQUESTS_OF_A_TOOL = 3
 # A tool's name, description and required parameters, and a request that lacks a value. They are in another style than
 # the catalogue's, since replay holds its own such requests in place, and they show only part of the rise.
 _LACKING = [
-    (
-        "renew_permit",
-        "Renew a parking permit.",
-        {"permit_number": "string"},
-        "My permit runs out soon, please renew it.",
-    ),
-    ("water_bed", "Water a garden bed.", {"bed": "integer", "litres": "number"}, "Could you water one of the beds?"),
-    ("find_locker", "Find which locker holds a bag.", {"tag": "string"}, "I can't find my bag."),
-    ("print_file", "Print a file.", {"path": "string", "copies": "integer"}, "Print it for me."),
-    (
-        "log_shift",
-        "Record the hours that a worker did.",
-        {"worker": "string", "hours": "number"},
-        "I need to record a shift.",
-    ),
-    (
-        "refill_prescription",
-        "Refill a prescription.",
-        {"prescription_id": "string"},
-        "I am out of my tablets, can I get more?",
-    ),
-    (
-        "get_tide",
-        "Get the time of high tide at a harbour.",
-        {"harbour": "string", "date": "string"},
-        "When is high tide?",
-    ),
-    ("ban_member", "Ban a member from the forum.", {"username": "string"}, "Someone keeps posting spam. Ban them."),
-    ("read_meter", "Get the latest reading of a gas meter.", {"meter_id": "integer"}, "What does my meter say?"),
-    (
-        "reserve_court",
-        "Reserve a tennis court.",
-        {"court": "integer", "time": "string"},
-        "I'd like to reserve a court.",
-    ),
-    (
-        "restart_service",
-        "Restart a service on a host.",
-        {"service": "string", "host": "string"},
-        "It has hung again, restart it.",
-    ),
-    (
-        "grade_essay",
-        "Store the grade of a pupil's essay.",
-        {"pupil": "string", "grade": "integer"},
-        "Put in a grade for me.",
-    ),
-]
+    ("renew_permit", "Renew a parking permit.", {"permit_number": "string"},
+     "My permit runs out soon, please renew it."),
+    ("water_bed", "Water a garden bed.", {"bed": "integer", "litres": "number"},
+     "Could you water one of the beds?"),
+    ("find_locker", "Find which locker holds a bag.", {"tag": "string"},
+     "I can't find my bag."),
+    ("print_file", "Print a file.", {"path": "string", "copies": "integer"},
+     "Print it for me."),
+    ("log_shift", "Record the hours that a worker did.", {"worker": "string", "hours": "number"},
+     "I need to record a shift."),
+    ("refill_prescription", "Refill a prescription.", {"prescription_id": "string"},
+     "I am out of my tablets, can I get more?"),
+    ("get_tide", "Get the time of high tide at a harbour.", {"harbour": "string", "date": "string"},
+     "When is high tide?"),
+    ("ban_member", "Ban a member from the forum.", {"username": "string"},
+     "Someone keeps posting spam. Ban them."),
+    ("read_meter", "Get the latest reading of a gas meter.", {"meter_id": "integer"},
+     "What does my meter say?"),
+    ("reserve_court", "Reserve a tennis court.", {"court": "integer", "time": "string"},
+     "I'd like to reserve a court."),
+    ("restart_service", "Restart a service on a host.", {"service": "string", "host": "string"},
+     "It has hung again, restart it."),
+    ("grade_essay", "Store the grade of a pupil's essay.", {"pupil": "string", "grade": "integer"},
+     "Put in a grade for me."),
+]  # fmt: skip
 
 
 def mismatches(seed: int) -> Iterator[Trace]:

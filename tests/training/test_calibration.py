@@ -1,6 +1,7 @@
 """Calibration, which undoes the rise in the odds of a call that data without words brings."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -59,34 +60,59 @@ def only_calls(native, tmp_path):  # noqa: F811
 
 
 def test_the_saved_adapter_is_no_readier_to_call_than_its_base(cli, only_calls, able, monkeypatch):  # noqa: F811
-    probes = []
+    kinds = {}
     made = replay.calibration_probes
-    monkeypatch.setattr(replay, "calibration_probes", lambda *facts: probes.extend(made(*facts)) or probes)
+    monkeypatch.setattr(replay, "calibration_probes", lambda *facts: kinds.update(made(*facts)) or kinds)
     cli(*only_calls, "output_dir=run")
     cli(*only_calls, "kl.calibrate=false", "output_dir=free")
 
     @torch.no_grad()
-    def odds(model):
+    def odds(model, probes):
         logits = [model(input_ids=torch.tensor(each.inputs[None]).long()).logits[0, -1] for each in probes]
         return log_odds(torch.stack(logits).log_softmax(-1)[:, probes[0].labels[0]]).mean().item()
 
     def base():
         return AutoModelForCausalLM.from_pretrained(tiny.metrics("run")["model"]["name"])
 
-    before = odds(base())
-    calibrated, free = (odds(PeftModel.from_pretrained(base(), f"{run}/adapter")) - before for run in ("run", "free"))
+    before = {kind: odds(base(), probes) for kind, probes in kinds.items()}
     assert json.loads(Path("run/checkpoints", FILE).read_text()) == {"log_odds": pytest.approx(before, abs=1e-3)}
-    assert abs(calibrated) <= 0.05 and free > 0.1
+    calibrated, free = (
+        [odds(PeftModel.from_pretrained(base(), f"{run}/adapter"), kinds[kind]) - before[kind] for kind in kinds]
+        for run in ("run", "free")
+    )
+    assert len(kinds) == 2 and abs(max(calibrated)) <= 0.05 and min(free) > 0.1
+
+
+def test_a_rise_on_one_kind_is_undone_although_the_other_has_fallen(cli, only_calls, able, monkeypatch):  # noqa: F811
+    rises = []
+    monkeypatch.setattr(calibration, "undo_rise", lambda *given: rises.append(undo_rise(*given)) or rises[-1])
+    at_the_start = calibration.read_json
+
+    def with_the_first_far_higher(file):
+        before = at_the_start(file)["log_odds"]
+        return {"log_odds": before | {"that no tool fits": 100}}
+
+    monkeypatch.setattr(calibration, "read_json", with_the_first_far_higher)
+    cli(*only_calls, "output_dir=run")
+    (unfit, _), (lacking, left) = rises
+    assert unfit < -50 and lacking > 0.1 and abs(left) <= 0.05
+
+
+def test_data_that_calls_although_a_value_is_lacking_is_not_contradicted(cli, native, able):  # noqa: F811
+    hello = replace(tiny.WEATHER, name="greeting")
+    asked = [tiny.trace([hello], tiny.user(city), tiny.calls(("greeting", {"city": city}))) for city in "ABCD"]
+    cli(*native, f"data.path={tiny.write('hello.jsonl', asked)}", "trainer.max_steps=1", "eval=none", "output_dir=run")
+    assert list(json.loads(Path("run/checkpoints", FILE).read_text())["log_odds"]) == ["that no tool fits"]
 
 
 def test_each_epoch_that_a_score_may_choose_is_calibrated(cli, only_calls, able, lessons, monkeypatch):  # noqa: F811
     rises = []
     monkeypatch.setattr(calibration, "undo_rise", lambda *given: rises.append(undo_rise(*given)) or rises[-1])
     cli(*only_calls, "output_dir=last")
-    assert len(rises) == 1
+    assert len(rises) == 2
     scored = [setting for setting in only_calls if setting != "eval=none"]
     cli(*scored, f"eval.path={lessons}", "eval.retention=false", "output_dir=best")
-    assert len(rises) == 1 + 3 and all(left <= 0.05 for _, left in rises)
+    assert len(rises) == 2 * (1 + 3) and all(left <= 0.05 for _, left in rises)
 
 
 @pytest.mark.parametrize("in_words, is_calibrated", [(1, True), (2, False)])

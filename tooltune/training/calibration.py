@@ -68,7 +68,7 @@ class Calibration(TrainerCallback):
         weights = [weight for weight in self._trainer.model.parameters() if weight.requires_grad]
         for kind in self._probes:
             found, left = undo_rise(partial(self._measure, kind, before[kind]), weights)
-            log.info("On requests %s, its log-odds were %+.2f from the start, and are now %+.2f.", kind, found, left)
+            log.info("On requests %s, the log-odds had moved by %+.2f, and %+.2f is left.", kind, found, left)
         self._trainer.model.zero_grad()
 
     def _measure(self, kind: str, before: float = 0) -> float:
