@@ -221,6 +221,15 @@ def test_a_small_teacher_chooses_from_a_menu_and_judges_one_step_at_a_time(gener
     assert any(row["messages"][-1]["content"] == "I cannot cancel that one." for row in rows)
 
 
+def test_a_teacher_whose_server_leaves_its_calls_in_the_text_chooses_from_a_menu(generate):
+    teacher = Teacher()
+    answer = teacher.answer
+    unparsed = completion('<tool_call>{"name": "cancel_order", "arguments": {"order_id": 77}}</tool_call>')
+    teacher.answer = lambda body, headers: unparsed if body.get("tools") else answer(body, headers)
+    assert "only from a menu" in generate("-n", "4", teacher=teacher).err
+    assert any(calls_in(row) for row in tiny.read("out.jsonl"))
+
+
 def test_rules_need_a_teacher_that_can_judge_them(generate):
     Path("rules.txt").write_text(RULES, encoding="utf-16")
     passes = {"judge_rules": {"broken": []}, "judge_step": {"verdict": "obeys"}}

@@ -26,7 +26,7 @@ _MENU_TASK = (
 )
 # No tool's name has a space.
 _REPLY = "reply to user"
-STEP_SAMPLING = Sampling(768)
+_SAMPLING = Sampling(768)
 _EXAMPLE_CHARACTERS = 3500
 
 
@@ -52,7 +52,7 @@ class Assistant:
             seen.insert(0, Turn("system", guidance))
         if note:
             seen[-1] = replace(seen[-1], content=f"{seen[-1].content}\n\n{_NOTE.format(note)}")
-        return ask(Request(tuple(tools), tuple(seen), sampling=STEP_SAMPLING, may_continue=True))
+        return ask(Request(tuple(tools), tuple(seen), sampling=_SAMPLING, may_continue=True))
 
     def _guidance(self, examples: list[str]) -> str:
         manner = _ONLY_CALLS if self.only_calls else _WITH_WORDS
@@ -71,7 +71,7 @@ class Assistant:
         schema["required"] = ["action"]
         question = f"Give the next action, as JSON. It is one of: {', '.join(names)}."
         case = "\n\n".join([_as_actions(turns), *([_NOTE.format(note)] if note else []), question])
-        reply = yield from ask(json_request(f"{task}\n\n{guidance}", case, schema, STEP_SAMPLING))
+        reply = yield from ask(json_request(f"{task}\n\n{guidance}", case, schema, _SAMPLING))
         return _read_action(reply, json_in(reply, schema))
 
 

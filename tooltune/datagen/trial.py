@@ -4,12 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tooltune.datagen.assistant import STEP_SAMPLING, Assistant
-from tooltune.datagen.teacher import Teacher, ask
+from tooltune.datagen.assistant import Assistant
+from tooltune.datagen.teacher import Teacher
 from tooltune.envs.scorers import steps
 from tooltune.errors import UsageError
 from tooltune.evaluation.retention import easy_calls
-from tooltune.inference.request import Request
 from tooltune.trace import Trace
 
 log = logging.getLogger(__name__)
@@ -29,23 +28,26 @@ def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant)
     freely = right(assistant)
     if items:
         log.info("Tried on %d calls of your traces, the teacher made %d as they do.", len(items), freely)
-    if not freely:
-        _require_easy_calls(teacher)
     if 2 * freely > len(items):
         return assistant
     with_menu = replace(assistant, uses_menu=True)
     if (from_menu := right(with_menu)) > freely:
         log.info("Choosing from a menu of actions, it made %d, so it is asked in that way.", from_menu)
         return with_menu
-    return assistant
+    if freely or _makes_easy_calls(teacher, uses_menu=False):
+        return assistant
+    # A server may leave a model's calls in its text, as llama-server does with SmolLM3's. The menu needs no parser.
+    if _makes_easy_calls(teacher, uses_menu=True):
+        log.info("The teacher makes easy calls only from a menu of actions, so it is asked in that way.")
+        return with_menu
+    raise UsageError(
+        f"{teacher.options.public_name} cannot call tools: it got under half of some easy calls right, also from a "
+        f"menu. {teacher.advice()} HuggingFaceTB/SmolLM3-3B can, and llama-server needs --jinja for it."
+    )
 
 
-def _require_easy_calls(teacher: Teacher) -> None:
+def _makes_easy_calls(teacher: Teacher, uses_menu: bool) -> bool:
     easy = easy_calls()
-    replies = teacher.finish(ask(Request(item.tools, item.turns, sampling=STEP_SAMPLING)) for item in easy.items)
+    replies = teacher.finish(Assistant(uses_menu=uses_menu).step(item.tools, item.turns) for item in easy.items)
     passed = sum(easy.judge(item, reply).strict for item, reply in zip(easy.items, replies, strict=True))
-    if 2 * passed < len(replies):
-        raise UsageError(
-            f"{teacher.options.public_name} cannot call tools: it got {passed} of {len(replies)} easy calls right. "
-            f"{teacher.advice()} HuggingFaceTB/SmolLM3-3B can, and llama-server needs --jinja for it."
-        )
+    return 2 * passed >= len(replies)
