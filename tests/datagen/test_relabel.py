@@ -87,6 +87,16 @@ def test_a_value_in_words_that_the_teacher_finds_too_stands_although_the_calls_d
     assert "4532" not in "".join(row["detail"] for row in tiny.read("out.rejects.jsonl"))
 
 
+def test_the_teacher_is_shown_a_usual_and_sound_log_but_never_the_one_that_it_checks(relabel):
+    teacher = Teacher()
+    unusual, ungrounded = cancel(4, 4, "order_seeds"), cancel(5, 6)
+    relabel(unusual, ungrounded, *(cancel(number, number) for number in (101, 2002, 3003)), teacher=teacher)
+    asked = [body["messages"] for body in teacher.bodies if "<cancel order>" in body["messages"][-1]["content"]]
+    shown = {case[-1]["content"]: case[0]["content"] for case in asked if case[0]["content"].startswith("Use")}
+    assert "<cancel order>" not in shown.pop('<cancel order> {"order_id": 101}')
+    assert len(shown) == 4 and all(task.count("<cancel order>") == 1 and "101" in task for task in shown.values())
+
+
 def test_the_benchmark_counts_what_is_found_and_what_is_harmed(relabel, monkeypatch):
     def order(plant):
         return user(f'<order seeds> {{"plant": "{plant}"}}'), calls(("order_seeds", {"plant": plant}))

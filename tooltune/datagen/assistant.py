@@ -97,6 +97,11 @@ def _as_actions(turns: Sequence[Turn]) -> str:
     return "\n".join(lines)
 
 
+def course_of(trace: Trace) -> tuple[str, ...]:
+    """The tools that it calls, in order."""
+    return tuple(call.name for turn in trace.turns for call in turn.calls)
+
+
 def examples_among(traces: Sequence[Trace]) -> list[Trace]:
     """Those that differ in their course, shortest first. Half at most, so that the teacher can be tried on the rest."""
 
@@ -105,7 +110,7 @@ def examples_among(traces: Sequence[Trace]) -> list[Trace]:
 
     by_course: dict[object, Trace] = {}
     for trace in sorted(traces, key=size):
-        by_course.setdefault(tuple(call.name for turn in trace.turns for call in turn.calls), trace)
+        by_course.setdefault(course_of(trace), trace)
     chosen: list[Trace] = []
     for trace in by_course.values():
         if 2 * len(chosen) < len(traces) and sum(map(size, [*chosen, trace])) <= _EXAMPLE_CHARACTERS:

@@ -8,8 +8,8 @@ from pathlib import Path
 from tooltune.data_prep.pipeline import read_traces
 from tooltune.data_prep.sources import resolve
 from tooltune.datagen import checks
-from tooltune.datagen.assistant import Assistant
-from tooltune.datagen.checks import JUDGED_WRONG, UNGROUNDED, Fault
+from tooltune.datagen.assistant import Assistant, course_of, examples_among
+from tooltune.datagen.checks import ENOUGH_EXAMPLES, JUDGED_WRONG, UNGROUNDED, Fault
 from tooltune.datagen.judging import REQUESTS, answer_fault, tool_lines, trusted_subjects
 from tooltune.datagen.outputs import Outputs, beside
 from tooltune.datagen.teacher import CapReached, Teacher, TeacherOptions, ask_for_json
@@ -64,7 +64,9 @@ def relabel(job: RelabelJob, options: TeacherOptions) -> None:
     print(data_summary(report))
     with Teacher(options, KeyedJournal(beside(job.output, ".journal"))) as teacher:
         try:
-            assistant = try_teacher(teacher, traces, Assistant())
+            examples = _examples(traces)
+            others = [trace for trace in traces if trace not in examples]
+            assistant = try_teacher(teacher, others, Assistant(examples))
             judged = trusted_subjects(teacher)
             reviews = teacher.run(_review(trace, assistant, judged) for trace in traces)
             changes = dict(shown(reviews, "Relabelling", "traces", len(traces)))
@@ -82,8 +84,25 @@ def relabel(job: RelabelJob, options: TeacherOptions) -> None:
     print(teacher.spending())
 
 
+def _examples(traces: Sequence[Trace]) -> list[Trace]:
+    """Logs that show the teacher how the job is done. Any may be wrong, so they must be usual and pass the checks."""
+    usual = Counter(map(course_of, traces))
+    return examples_among(
+        [
+            trace
+            for trace in traces
+            if usual[course_of(trace)] >= ENOUGH_EXAMPLES
+            and len(trace.targets) == sum(turn.role == "assistant" for turn in trace.turns)
+            and not any(checks.step_fault(trace.tools, trace.turns[: place + 1]) for place in trace.targets)
+        ]
+    )
+
+
 def _review(trace: Trace, assistant: Assistant, judged: Collection[str]) -> Asking[list[Change]]:
     """A preference pair is left as it is."""
+    # A log that is its own example would only be copied.
+    alike = [each for each in assistant.examples if each is not trace and each.tools == trace.tools]
+    assistant = replace(assistant, examples=alike)
     changes: list[Change] = []
     wrong_call = None
     for place in () if trace.rejected else trace.targets:
