@@ -141,7 +141,7 @@ class KlConfig:
     margin_weight: float = 0.01
     # How many directions of general tool use each LoRA layer is kept blind to. 0 turns it off.
     null_space: int = 128
-    # Where nine replies in ten are calls, undo the rise in the model's odds of calling a tool that does not fit.
+    # Where nine replies in ten are calls, undo the rise in the model's odds of a needless call.
     calibrate: bool = True
 
     def __post_init__(self) -> None:
