@@ -34,20 +34,21 @@ def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant)
     if (from_menu := right(with_menu)) > freely:
         log.info("Choosing from a menu of actions, it made %d, so it is asked in that way.", from_menu)
         return with_menu
-    if freely or _makes_easy_calls(teacher, uses_menu=False):
-        return assistant
-    # A server may leave a model's calls in its text, as llama-server does with SmolLM3's. The menu needs no parser.
-    if _makes_easy_calls(teacher, uses_menu=True):
-        log.info("The teacher makes easy calls only from a menu of actions, so it is asked in that way.")
-        return with_menu
-    raise UsageError(
-        f"{teacher.options.public_name} cannot call tools: it got under half of some easy calls right, also from a "
-        f"menu. {teacher.advice()} HuggingFaceTB/SmolLM3-3B can, and llama-server needs --jinja for it."
-    )
+    return assistant if freely else _by_easy_calls(teacher, assistant)
 
 
-def _makes_easy_calls(teacher: Teacher, uses_menu: bool) -> bool:
+def _by_easy_calls(teacher: Teacher, assistant: Assistant) -> Assistant:
+    """A server may leave a model's calls in its text, as llama-server does with SmolLM3's. The menu needs no parser."""
     easy = easy_calls()
-    replies = teacher.finish(Assistant(uses_menu=uses_menu).step(item.tools, item.turns) for item in easy.items)
-    passed = sum(easy.judge(item, reply).strict for item, reply in zip(easy.items, replies, strict=True))
-    return 2 * passed >= len(replies)
+    most = 0
+    for uses_menu in (False, True):
+        replies = teacher.finish(Assistant(uses_menu=uses_menu).step(item.tools, item.turns) for item in easy.items)
+        most = max(most, sum(easy.judge(item, reply).strict for item, reply in zip(easy.items, replies, strict=True)))
+        if 2 * most >= len(replies):
+            if uses_menu:
+                log.info("The teacher makes easy calls only from a menu of actions, so it is asked in that way.")
+            return replace(assistant, uses_menu=uses_menu)
+    raise UsageError(
+        f"{teacher.options.public_name} cannot call tools: it got {most} of {len(easy.items)} easy calls right. "
+        f"{teacher.advice()} HuggingFaceTB/SmolLM3-3B can, and llama-server needs --jinja for it."
+    )
