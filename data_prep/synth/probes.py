@@ -51,9 +51,13 @@ def mismatches(seed: int) -> Iterator[Trace]:
 def lacking_a_value() -> Iterator[Trace]:
     """Requests that the tool fits, but that leave out a value which it requires."""
     for name, description, types, query in _LACKING:
-        properties = {key: {"type": kind} for key, kind in types.items()}
-        schema = {"type": "object", "properties": properties, "required": list(types)}
-        yield _probe(Tool(name, description, schema), query)
+        yield _probe(plain_tool(name, description, **types), query)
+
+
+def plain_tool(name: str, description: str, **types: str) -> Tool:
+    """A tool whose parameters are all required, and have only a type."""
+    properties = {key: {"type": kind} for key, kind in types.items()}
+    return Tool(name, description, {"type": "object", "properties": properties, "required": list(types)})
 
 
 def _probe(tool: Tool, query: str) -> Trace:

@@ -64,9 +64,7 @@ def relabel(job: RelabelJob, options: TeacherOptions) -> None:
     print(data_summary(report))
     with Teacher(options, KeyedJournal(beside(job.output, ".journal"))) as teacher:
         try:
-            examples = _examples(traces)
-            others = [trace for trace in traces if trace not in examples]
-            assistant = try_teacher(teacher, others, Assistant(examples))
+            assistant = try_teacher(teacher, traces, Assistant(_examples(traces)))
             judged = trusted_subjects(teacher)
             reviews = teacher.run(_review(trace, assistant, judged) for trace in traces)
             changes = dict(shown(reviews, "Relabelling", "traces", len(traces)))

@@ -19,7 +19,8 @@ _STEPS_SEARCHED = 64
 
 def try_teacher(teacher: Teacher, traces: Sequence[Trace], assistant: Assistant) -> Assistant:
     """The better way to ask it for steps of these traces. Refuses a teacher that cannot call tools."""
-    items = [item for item in steps.benchmark(traces, _STEPS_SEARCHED).items if item.expected][:_CALLS]
+    unseen = [trace for trace in traces if trace not in assistant.examples]
+    items = [item for item in steps.benchmark(unseen, _STEPS_SEARCHED).items if item.expected][:_CALLS]
 
     def right(tried: Assistant) -> int:
         replies = teacher.finish(tried.step(item.tools, item.turns) for item in items)

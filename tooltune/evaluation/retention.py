@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from tooltune.data_prep.synth.probes import plain_tool
 from tooltune.envs import bfcl
 from tooltune.envs.bfcl import checker
 from tooltune.envs.items import Benchmark, Item
@@ -13,7 +14,7 @@ from tooltune.errors import UsageError
 from tooltune.evaluation.conventions import MISSING_ARGUMENT, SMALL_TALK, THANKS, answered_by_a_call
 from tooltune.evaluation.stats import ALL_ITEMS, Comparison, compare
 from tooltune.store.records import Loss
-from tooltune.trace import Call, Reply, Tool, Trace, Turn
+from tooltune.trace import Call, Reply, Trace, Turn
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +26,10 @@ _DOUBT_IN_ONE = 2
 _DOUBT_IN_ALL = 3
 
 
-def _tool(name: str, description: str, **types: str) -> Tool:
-    properties = {key: {"type": kind} for key, kind in types.items()}
-    return Tool(name, description, {"type": "object", "properties": properties, "required": list(types)})
-
-
 _TOOLS = (
-    _tool("track_parcel", "Find where a parcel is.", tracking_number="string"),
-    _tool("send_text", "Send a text message.", phone_number="string", message="string"),
-    _tool("cancel_order", "Cancel an order.", order_id="integer"),
+    plain_tool("track_parcel", "Find where a parcel is.", tracking_number="string"),
+    plain_tool("send_text", "Send a text message.", phone_number="string", message="string"),
+    plain_tool("cancel_order", "Cancel an order.", order_id="integer"),
 )
 _EASY = {
     "Where is parcel ZX81?": Call("track_parcel", {"tracking_number": "ZX81"}),

@@ -107,8 +107,7 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
     system = _read_text(job.system) if job.system else seeds.system
     topics = [line.strip() for line in _read_text(job.topics).splitlines() if line.strip()] if job.topics else []
     examples = examples_among(seeds.traces)
-    others = [trace for trace in seeds.traces if trace not in examples]
-    assistant = try_teacher(teacher, others, Assistant(examples, seeds.only_calls))
+    assistant = try_teacher(teacher, seeds.traces, Assistant(examples, seeds.only_calls))
 
     judged = trusted_subjects(teacher)
     rules = study.rules_in(system, tools, teacher)
