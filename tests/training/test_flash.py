@@ -192,10 +192,12 @@ def test_on_cuda_with_layers_of_real_size(attention, dtype, used, tolerance, tmp
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", FORKING)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
-def test_on_cuda_every_family_forks(kind, dtype, tolerance, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_on_cuda_every_family_forks(kind, dtype, tmp_path):
     model, rows = forking_model(kind).to("cuda"), nested_tree(Random(0))
     wanted = row_by_row(model, rows)
-    found = by_the_trainer(model.to(dtype), as_traces(rows), tmp_path, token_budget=100)
+    # In bf16, plain rows of these tiny models are themselves up to 15% off.
+    rounding = (row_by_row(model.to(dtype), rows)[1] - wanted[1]).norm() / wanted[1].norm()
+    found = by_the_trainer(model, as_traces(rows), tmp_path, token_budget=100)
     assert found[2].facts()["attention"] != "padded"
-    assert_same(found, wanted, tolerance)
+    assert_same(found, wanted, 1e-3 + 2 * rounding.item())

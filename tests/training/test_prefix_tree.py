@@ -30,6 +30,7 @@ from tooltune.inference.model_setup import for_inference
 from tooltune.training.data.datum import join_steps
 from tooltune.training.data.tokenize import tokenise
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
+from tooltune.training.fused_norm import fused_norms, plain_norms
 from tooltune.training.prefix_tree import forward, self_check
 from tooltune.training.prefix_tree.attention import cpu_bf16, cpu_flash
 from tooltune.training.prefix_tree.attention.interface import KERNELS
@@ -130,6 +131,18 @@ def test_fused_lora_is_off_when_the_adapter_is():
         assert not torch.allclose(model(ids).logits, base)
         with model.disable_adapter():
             assert torch.equal(model(ids).logits, base)
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("llama", 5), ("qwen3", 9), ("gemma3_text", 0)])
+def test_fused_norms_change_no_gradient_and_leave_other_formulas_alone(kind, fused):
+    model, rows = with_lora(tiny.random_model(kind)), forks([1, 2, 3], 2)
+    for name, weight in model.named_parameters():
+        if "norm" in name:
+            weight.data.uniform_(0.5, 2)
+    wanted, norms = row_by_row(model, rows), plain_norms(model)
+    assert len(norms) == fused
+    with fused_norms(norms):
+        assert_same(row_by_row(model, rows), wanted)
 
 
 def test_a_cpu_kernel_that_is_wrong_gives_way_to_sdpa(monkeypatch, tmp_path, warned):

@@ -24,6 +24,7 @@ from tooltune.training.args import TrainerArgs
 from tooltune.training.data.batching import NO_EXTRAS, Extras, Update, Updates
 from tooltune.training.data.datum import Datum, Example, datums_of, longest
 from tooltune.training.fused_lora import fused_lora, plain_lora_layers
+from tooltune.training.fused_norm import fused_norms, plain_norms
 from tooltune.training.losses import Loss
 from tooltune.training.losses.reference import Reference
 from tooltune.training.null_space import NullSpace
@@ -90,6 +91,7 @@ class TreeTrainer(SFTTrainer):
         products = torch.bfloat16 if trl.bf16 else torch.float32
         can_fuse = model.dtype == products and not trl.fp16 and not self.is_fsdp_enabled
         self._fused = plain_lora_layers(model) if can_fuse else []
+        self._norms = plain_norms(model) if model.device.type == "cuda" and not self.is_fsdp_enabled else []
 
     def get_train_dataloader(self) -> Updates:
         return self.updates
@@ -120,7 +122,7 @@ class TreeTrainer(SFTTrainer):
     def _running(self) -> Iterator[None]:
         if isinstance(head := self.plan.forward.model.get_output_embeddings(), FSDPModule):
             head.set_reshard_after_forward(False, recurse=False)  # Later chunks of labels need its weights.
-        with self.plan.forward.active(), fused_lora(self._fused):
+        with self.plan.forward.active(), fused_lora(self._fused), fused_norms(self._norms):
             yield
 
     def training_step(

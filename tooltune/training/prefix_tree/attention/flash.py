@@ -41,14 +41,10 @@ class FlashKernel:
         self._paths = torch.from_numpy(paths).to(device) if len(paths) > len(tree.ends) else None
 
     def __call__(self, query: torch.Tensor, keys: Pieces, values: Pieces, layer: Layer) -> torch.Tensor:
-        key, value = joined(keys), joined(values)
-        if not TAKES_GROUPED_HEADS:
-            key = layer.for_every_head(key)
-            value = layer.for_every_head(value)
         output = varlen_attn(
             _by_token(query).to(layer.dtype).contiguous(),
-            self._along_paths(key, layer),
-            self._along_paths(value, layer),
+            self._along_paths(joined(keys), layer),
+            self._along_paths(joined(values), layer),
             *self._offsets,
             *self._longest,
             scale=layer.scale,
@@ -63,7 +59,8 @@ class FlashKernel:
         if self._paths is not None:
             # In fp32, because the backward pass adds a shared token's gradient up over all its branches.
             states = states.float().index_select(0, self._paths)
-        return states.to(layer.dtype).contiguous()
+        states = states.to(layer.dtype)
+        return (states if TAKES_GROUPED_HEADS else layer.for_every_head(states)).contiguous()
 
 
 def _by_token(states: torch.Tensor) -> torch.Tensor:
