@@ -17,6 +17,7 @@ from tooltune.exporting.ollama.modelfile import modelfile
 from tooltune.exporting.runtime_checks import check_runtimes
 from tooltune.formats import make_format
 from tooltune.formats.frames import format_for
+from tooltune.inference.local import LocalPolicy
 from tooltune.trace import Tool
 from tooltune.training.data.tokenize import tokenise
 
@@ -82,6 +83,15 @@ def test_qlora_is_merged_in_wide_numbers_and_compared(cli, model, lessons, tmp_p
     assert "quantization" not in Path("merged/config.json").read_text()
     cli("eval", "merged", f"eval.path={lessons}", "output_dir=e")
     assert tiny.metrics("e")["evals"][0]["categories"]["own"]["strict"] == 7
+
+
+def test_the_export_is_asked_in_the_same_batches_as_the_adapter(cli, monkeypatch):
+    """In 16 bits, other batches round otherwise, and a faithful copy would be refused."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/v1", ".", dirs_exist_ok=True)
+    asked, replies = [], LocalPolicy.replies
+    monkeypatch.setattr(LocalPolicy, "replies", lambda self, steps: asked.append(steps) or replies(self, steps))
+    assert "Not compared" in cli("export", "native", "-o", "out").out
+    assert len(asked) == 4 and asked[:2] == asked[2:]
 
 
 def test_an_export_that_behaves_differently_is_not_written(cli, tuned, monkeypatch):

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.request import Policy, Request
@@ -105,10 +106,13 @@ def compare_reloaded(loaded: LoadedModel, policy: Policy, wanted: Sequence[Refer
     for reference in wanted:
         differs = _templated(loaded, reference.request) != reference.template_ids
         agreement.add_prompt("the saved tokenizer gives other tokens." if differs else "", differs)
-    whole = [reference for reference in wanted if reference.is_comparable]
-    replies = dict(shown(policy.replies([each.request for each in whole]), "Reloaded", "steps", len(whole)))
-    for index, reference in enumerate(whole):
-        agreement.add_reply(reference.reply, replies[index])
+    # In the batches that the adapter had. In 16 bits, other batches round otherwise, and the same weights would differ.
+    for _, asked_together in groupby(wanted, key=lambda each: each.request.constraint):
+        steps = list(asked_together)
+        replies = dict(shown(policy.replies([each.request for each in steps]), "Reloaded", "steps", len(steps)))
+        for index, reference in enumerate(steps):
+            if reference.is_comparable:
+                agreement.add_reply(reference.reply, replies[index])
     return agreement
 
 
