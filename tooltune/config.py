@@ -200,7 +200,8 @@ class EvalConfig:
     shots_path: Any = None
     shots_by: str = "fixed"
     max_new_tokens: int = 512
-    batch_size: int = 32
+    # None suits the device.
+    batch_size: int | None = None
     endpoint: EndpointConfig = field(default_factory=EndpointConfig)
 
     def __post_init__(self) -> None:

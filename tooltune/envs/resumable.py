@@ -13,6 +13,9 @@ from tooltune.inference.request import Policy, PolicySource
 from tooltune.ranks import Ranks
 from tooltune.utils import progress
 
+# Also on a GPU, since each episode may hold a session with the tools.
+_EPISODES = 32
+
 
 @dataclass(frozen=True)
 class ResumableRollout:
@@ -22,7 +25,7 @@ class ResumableRollout:
     attempts: int
     max_steps: int
     prompting: Prompting
-    batch_size: int
+    batch_size: int | None
     # Whether attempts would disturb each other. One rank then makes them all, one after the other.
     takes_turns: bool = False
     # The policies that environments may ask, by name.
@@ -58,7 +61,7 @@ class ResumableRollout:
             return
         with source.open() as policy:
             # Single steps hold nothing, and the policy batches them best if it sees them all.
-            at_once = self.batch_size if self.max_steps > 1 else None
+            at_once = (self.batch_size or _EPISODES) if self.max_steps > 1 else None
             at_once = 1 if self.takes_turns else at_once
             yield from rollout(
                 policy, tasks, self.attempts, self.max_steps, self.prompting, saved, at_once, self.others
@@ -74,7 +77,7 @@ class ResumableRollout:
 
     def _meet(self, own_episodes: Iterator[Episode], collective: bool) -> list[Episode]:
         """The next episodes of all ranks. A rank with none left still comes, until all are through."""
-        count = 1 if self.ranks.size == 1 or self.takes_turns else self.batch_size
+        count = 1 if self.ranks.size == 1 or self.takes_turns else self.batch_size or _EPISODES
         mine = self.ranks.each(lambda: list(islice(own_episodes, count)))
         if collective:
             return mine

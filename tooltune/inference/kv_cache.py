@@ -2,7 +2,7 @@
 
 import torch
 from torch.nn.functional import pad
-from transformers import DynamicLayer, PreTrainedConfig
+from transformers import DynamicLayer, PreTrainedConfig, PreTrainedModel
 
 
 def only_full_attention(config: PreTrainedConfig) -> bool:
@@ -11,6 +11,14 @@ def only_full_attention(config: PreTrainedConfig) -> bool:
     kinds = getattr(config, "layer_types", None)
     plain = set(kinds) == {"full_attention"} if kinds else not getattr(config, "sliding_window", None)
     return plain and getattr(config, "rope_parameters", None) is not None and not hasattr(config, "auto_map")
+
+
+def token_bytes(model: PreTrainedModel) -> int:
+    """The size of one token's keys and values, in all layers."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 2 * config.num_hidden_layers * heads * size * model.dtype.itemsize
 
 
 class GrowingLayer(DynamicLayer):

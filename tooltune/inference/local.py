@@ -51,7 +51,7 @@ def sampler(temperature: float, top_p: float = 1.0, seed: int | None = None) -> 
 class LocalPolicy:
     """`replies` does it all. A caller that streams uses its three parts: `row`, `run` and `reply`."""
 
-    def __init__(self, loaded: LoadedModel, batch_size: int = 32) -> None:
+    def __init__(self, loaded: LoadedModel, batch_size: int | None = None) -> None:
         self.loaded = loaded
         self._batch_size = batch_size
         self._prefixes = PrefixCache() if can_keep_prefixes(loaded.model.config) else None
@@ -144,7 +144,9 @@ class LocalSource:
 
     collective = False
 
-    def __init__(self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device | None = None) -> None:
+    def __init__(
+        self, model: ModelSpec | LoadedModel, batch_size: int | None, device: torch.device | None = None
+    ) -> None:
         self._model = model
         self._batch_size = batch_size
         self._device = device

@@ -17,7 +17,7 @@ _TIMEOUT = 600.0
 _RETRIES = 6
 
 
-def local(model: ModelConfig, batch_size: int, may_think: bool) -> PolicySource:
+def local(model: ModelConfig, batch_size: int | None, may_think: bool) -> PolicySource:
     from tooltune.inference.local import LocalSource  # An endpoint needs no torch.
 
     target = TargetConfig("auto")

@@ -13,8 +13,6 @@ from tooltune.inference.kv_cache import only_full_attention
 
 _BLOCK = 8
 _MOST_BYTES = 2 * 2**30
-# A prefix gets a pass of its own if that saves at least so many tokens.
-_WORTH_A_PASS = 32
 
 # A block's tokens, after the hash of all that precede them.
 _Key = tuple[int, tuple[int, ...]]
@@ -66,7 +64,7 @@ class PrefixCache:
             _, dropped = self._blocks.popitem(last=False)
             self.bytes_held -= dropped.nbytes
 
-    def worth_running(self, texts: Sequence[list[int]]) -> Iterator[list[int]]:
+    def worth_running(self, texts: Sequence[list[int]], least_saved: int) -> Iterator[list[int]]:
         """The prefixes that several texts share and that are not kept. The caller keeps each before the next.
 
         They take at most half of the room, so that none is dropped again before it is used.
@@ -77,7 +75,7 @@ class PrefixCache:
         for prefix in map(list, sorted(shared, key=lambda prefix: (len(prefix), prefix))):
             users = bisect_right(in_order, [*prefix, 2**63]) - bisect_left(in_order, prefix)
             new_tokens = len(prefix) - self.known(prefix)
-            if new_tokens * (users - 1) < _WORTH_A_PASS:
+            if new_tokens * (users - 1) < least_saved:
                 continue
             yield prefix
             added += new_tokens * self._bytes_per_token()

@@ -22,7 +22,7 @@ class ShardedSource(LocalSource):
     collective = True
 
     def __init__(
-        self, model: ModelSpec | LoadedModel, batch_size: int, device: torch.device, mixed_precision: str
+        self, model: ModelSpec | LoadedModel, batch_size: int | None, device: torch.device, mixed_precision: str
     ) -> None:
         """`mixed_precision` is the trainer's, since the first `Accelerator` of a process fixes it for all."""
         super().__init__(model, batch_size, device)

@@ -44,10 +44,10 @@ class _Stoppable:
             raise Stopped("Stopped while scoring.")
 
 
-def policy_source(job: Job, model: LoadedModel | ModelSpec, batch_size: int) -> PolicySource:
+def policy_source(job: Job, model: LoadedModel | ModelSpec, batch_size: int | None) -> PolicySource:
     """The model in training or one on disk, in shards if the job shards its weights."""
     setup = job.setup
-    if shards_weights() and job.ranks.size > 1:
+    if shards_weights():
         return _Stoppable(ShardedSource(model, batch_size, setup.device, setup.args.mixed_precision), job.ranks)
     return _Stoppable(LocalSource(model, batch_size, setup.device), job.ranks)
 
