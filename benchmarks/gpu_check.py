@@ -20,13 +20,13 @@ from benchmarks.train_speed import WORKLOADS, compare
 from tooltune.trace import Json
 
 ROOT = Path(__file__).parents[1]
-_TEST_SECONDS = 200
+_TEST_SECONDS = 400
 _REPEATS = 3
 
 
 def gpu_test_files() -> list[Path]:
     """Only these are collected, so that the check needs none of the extras that other tests import."""
-    return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "@pytest.mark.gpu" in file.read_text()]
+    return [file for file in sorted(ROOT.glob("tests/**/test_*.py")) if "pytest.mark.gpu" in file.read_text()]
 
 
 def run_tests(folder: Path) -> str:

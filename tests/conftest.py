@@ -100,6 +100,12 @@ def quick(model, lessons):
     return [f"model.name={model}", *data, *length, "eval.max_new_tokens=12"]
 
 
+def pytest_configure(config):
+    # All other tests expect a CPU's precision, and some start two ranks.
+    if config.getoption("markexpr") != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     # Each training run collects garbage several times, and looking through all that is imported takes half a second.
     gc.collect()
@@ -108,4 +114,4 @@ def pytest_runtest_setup(item):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("no CUDA device")
+            pytest.skip("needs a CUDA device, and `-m gpu`")

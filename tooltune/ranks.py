@@ -119,6 +119,9 @@ def current() -> Ranks:
     from accelerate import PartialState
 
     on_cpu = not torch.cuda.is_available() or os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
+    here, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", "1")), torch.cuda.device_count()
+    if not on_cpu and here > gpus:
+        raise UsageError(f"This machine has {here} processes, and GPUs for {gpus}. Lower --num_processes.")
     state = PartialState(cpu=on_cpu)
     if state.num_processes != size:
         raise UsageError(f"WORLD_SIZE is {size}, but this process is alone, so the jobs would be unrelated. {mend}")

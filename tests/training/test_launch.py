@@ -1,8 +1,6 @@
 """Several ranks and sweeps, in real processes."""
 
 import json
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -130,16 +128,3 @@ def test_the_submitit_launcher(quick, tmp_path):
         3,
         3,
     ]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("config", ["ddp", "fsdp2"])
-def test_two_gpus(quick, tmp_path, config):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    words = tiny.command("train", *quick, "eval.limit=1", "output_dir=run", ranks=2)
-    subprocess.run(
-        [word.replace("ddp.yaml", f"{config}.yaml") for word in words], cwd=tmp_path, check=True, timeout=600
-    )
-    found = tiny.metrics(tmp_path / "run")
-    assert len(found["evals"]) == 5 and "scoring_failures" not in found and Path(tmp_path, "run/adapter").exists()

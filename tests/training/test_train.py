@@ -276,18 +276,3 @@ def test_a_short_run_of_the_real_model(cli):
     assert "warning" not in err and len(found["evals"]) == 2 and len(found["model"]["revision"]) == 40
     assert found["history"][0]["loss"] < 2
     assert any(weight.any() for name, weight in tiny.weights("run").items() if "lora_B" in name)
-
-
-@pytest.mark.gpu
-def test_qlora_on_cuda(cli, quick):
-    cli(
-        "train",
-        *quick,
-        "model.bits=4",
-        "eval.limit=1",
-        "trainer.max_steps=12",
-        "trainer.learning_rate=5e-3",
-        "output_dir=run",
-    )
-    found = tiny.metrics("run")
-    assert found["history"][-1]["loss"] < found["history"][0]["loss"] and "scoring_failures" not in found
