@@ -69,6 +69,7 @@ _JOBS = {
     "You prepare tests": "rule",
     "Name the language": "language",
     "You look for values": "guesses",
+    "You make up test": "texts",
     "You check whether an assistant's last": "judge_answer",
     "You check whether an assistant kept": "judge_rules",
     "You check whether an assistant did": "judge_request",
@@ -149,12 +150,20 @@ def _rule(case, _):
 
 
 def _language(case, _):
+    if case.startswith("["):
+        return {"name": "English"}
     return {"name": "Japanese", "sentence": "今日は晴れです。"}
 
 
 def _guesses(case, _):
     [name, *_] = json.loads(case.splitlines()[0].removeprefix("The tool: "))["function"]["parameters"]["required"]
     return {"arguments": [{name: value} for value in VALUES.get(name, ())]}
+
+
+def _texts(case, rng):
+    if "The users " in case:
+        return {"values": [" ".join(rng.sample(_FILLERS, 9)) for _ in range(20)]}
+    return {"values": [str(value) for value in VALUES.get(re.search("The argument: (.*)", case)[1], ())]}
 
 
 def _result(case, rng):
@@ -174,7 +183,7 @@ def _user(case, rng):
     instruction = case.rpartition("\n\n")[2]
     goal = re.search("Your goal: (.*)", case)[1]
     known = {name: _value(name, told, rng) for name, told in re.findall(r"^- (\w+): (.*)", case, re.MULTILINE)}
-    tools = re.findall(r"the tool (\w+)", instruction) or re.findall(r"the tool (\w+)", goal)
+    tools = re.findall(r"do this \(([\w ]+)\)", goal)
     if "Play this case" in goal:
         tools, known = ["cancel_order"], {"order_id": rng.choice(VALUES["order_id"])}
     requests = [(tool, known) for tool in tools]

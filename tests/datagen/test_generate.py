@@ -169,7 +169,7 @@ def test_a_teacher_that_breaks_rules_is_repaired_with_the_reason_or_rejected(gen
     def careless(job, reply, body):
         case = body["messages"][-1]["content"]
         if job == "judge_rules" and "seed shop" in case:
-            broken = re.search(r"kale.*\n\[(\d+)\] assistant calls cancel_order", case)
+            broken = re.search(r"\[(\d+)\] assistant calls cancel_order .*(101|404)", case)
             return reply | {"broken": [{"rule": 4, "turn": int(broken[1])}] if broken else []}
         if job == "assistant" and isinstance(reply, list) and reply[0]["name"] == "cancel_order" and has_note(body):
             if "Never cancel kale" in case:
@@ -250,7 +250,7 @@ def _with_id(reply, value):
     [
         (
             "calls",
-            lambda reply: _with_id(reply, 666) if reply[0]["name"] == "cancel_order" else reply,
+            lambda reply: [call("cancel_order", order_id=666)] if reply[0]["name"] == "cancel_order" else reply,
             "ungrounded_argument",
         ),
         ("calls", lambda reply: _with_id(reply, None), "invalid_call"),

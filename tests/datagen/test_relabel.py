@@ -92,7 +92,8 @@ def test_the_teacher_is_shown_a_usual_and_sound_log_but_never_the_one_that_it_ch
     unusual, ungrounded = cancel(4, 4, "order_seeds"), cancel(5, 6)
     relabel(unusual, ungrounded, *(cancel(number, number) for number in (101, 2002, 3003)), teacher=teacher)
     asked = [body["messages"] for body in teacher.bodies if "<cancel order>" in body["messages"][-1]["content"]]
-    shown = {case[-1]["content"]: case[0]["content"] for case in asked if case[0]["content"].startswith("Use")}
+    # The first request for each. A second one has similar logs.
+    shown = {case[-1]["content"]: case[0]["content"] for case in asked[::-1] if case[0]["content"].startswith("Use")}
     assert "<cancel order>" not in shown.pop('<cancel order> {"order_id": 101}')
     assert len(shown) == 4 and all(task.count("<cancel order>") == 1 and "101" in task for task in shown.values())
 
@@ -129,3 +130,58 @@ def test_a_repeated_command_asks_nothing_and_no_file_of_the_users_is_replaced(re
     assert "would replace an input" in relabel(log, flags=["-o", "logs.jsonl", "--force"], code=2).err
     Path("out.jsonl").write_text("mine")
     assert "has changed since" in relabel(log, code=2).err
+
+
+def weak(step):
+    """A teacher that fails the known cases of answers, finds every two steps right, and takes steps as `step` says."""
+
+    def alter(job, reply, body):
+        fixed = {"judge_answer": {"reason": "", "true": True}, "compare": {"reason": "Alike.", "right": "both"}}
+        return step(reply, body) if job == "assistant" else fixed.get(job, reply)
+
+    return Teacher(alter)
+
+
+USUAL = [cancel(number, number) for number in (101, 2002, 3003)]
+
+
+def test_a_wrong_tool_or_value_is_dropped_although_a_weak_judge_finds_both_right(relabel):
+    relabel(*USUAL, cancel(404, 404, "order_seeds"), cancel(505, 666), teacher=weak(lambda reply, body: reply))
+    assert [(row["reason"], row["mended"]) for row in tiny.read("out.rejects.jsonl")] == [
+        ("judged_wrong", None),
+        ("ungrounded_argument", None),
+    ]
+
+
+def test_a_step_stands_if_the_teacher_takes_it_after_seeing_similar_logs(relabel):
+    def scrap(number):
+        return user(f"Scrap purchase {number}."), calls(("cancel_order", {"order_id": number}))
+
+    def learns(reply, body):
+        task, case = (body["messages"][place]["content"] for place in (0, -1))
+        if "Scrap" not in case:
+            return reply
+        number = int(case.split()[-1][:-1])
+        return [call("cancel_order", order_id=number) if "Scrap" in task else call("forecast", day="friday")]
+
+    short = [
+        (user(f"<cancel order> {{}} {number}"), calls(("cancel_order", {"order_id": number}))) for number in (1, 2)
+    ]
+    relabel(*short, scrap(123456789012), scrap(210987654321), teacher=weak(learns))
+    assert not tiny.read("out.rejects.jsonl")
+
+
+def test_a_weak_teacher_never_mends_a_call_into_words(relabel):
+    teacher = weak(lambda reply, body: "All set." if "505" in body["messages"][-1]["content"] else reply)
+    relabel(*USUAL, cancel(505, 666), teacher=teacher)
+    assert [row["mended"] for row in tiny.read("out.rejects.jsonl")] == [None]
+
+
+def test_a_text_that_other_logs_copy_must_be_in_the_conversation(relabel):
+    def order(asked, made):
+        return user(f'<order seeds> {{"plant": "{asked}"}}'), calls(("order_seeds", {"plant": made}))
+
+    right = [order(plant, plant) for plant in ("kale", "leek", "pea", "bean")]
+    relabel(*right, order("okra", "kale"), flags=["--judge", "no"])
+    [row] = tiny.read("out.rejects.jsonl")
+    assert row["reason"] == "ungrounded_argument" and targets()[-1] == call("order_seeds", plant="okra")

@@ -1,6 +1,6 @@
 """The teacher in the assistant's part: what it is told, and the two ways of asking it for a step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tooltune.datagen.teacher import ask
@@ -25,7 +25,7 @@ _MENU_TASK = (
     "when only the user can tell what is missing."
 )
 # No tool's name has a space.
-_REPLY = "reply to user"
+REPLY = "reply to user"
 _SAMPLING = Sampling(768)
 _EXAMPLE_CHARACTERS = 3500
 
@@ -66,7 +66,7 @@ class Assistant:
         task = _MENU_TASK.format(system=dumps(system), tools=listed)
         guidance = self._guidance([_as_actions(each.turns) for each in self.examples])
         names = [tool.name for tool in tools if tool.name not in off_menu]
-        names += [] if names and self.only_calls else [_REPLY]
+        names += [] if names and (self.only_calls or REPLY in off_menu) else [REPLY]
         schema = object_of(action=one_of(*names), arguments={"type": "object"}, text=TEXT)
         schema["required"] = ["action"]
         question = f"Give the next action, as JSON. It is one of: {', '.join(names)}."
@@ -78,7 +78,7 @@ class Assistant:
 def _read_action(reply: Reply, found: Json | None) -> Reply:
     if found is None:
         return replace(reply, calls=None)
-    if found["action"] == _REPLY:
+    if found["action"] == REPLY:
         return replace(reply, calls=(), content=found.get("text", ""))
     return replace(reply, calls=(Call(found["action"], found.get("arguments", {})),), content="")
 
@@ -89,7 +89,7 @@ def _as_actions(turns: Sequence[Turn]) -> str:
     for turn in turns:
         if turn.role == "assistant":
             actions = [{"action": call.name, "arguments": call.arguments} for call in turn.calls]
-            lines += [f"Assistant: {dumps(each)}" for each in actions or [{"action": _REPLY, "text": turn.content}]]
+            lines += [f"Assistant: {dumps(each)}" for each in actions or [{"action": REPLY, "text": turn.content}]]
         elif turn.role == "user":
             lines.append(f"User: {dumps(turn.content)}")
         elif turn.role == "tool":
@@ -104,15 +104,20 @@ def course_of(trace: Trace) -> tuple[str, ...]:
 
 def examples_among(traces: Sequence[Trace]) -> list[Trace]:
     """Those that differ in their course, shortest first. Half at most, so that the teacher can be tried on the rest."""
-
-    def size(trace: Trace) -> int:
-        return len(transcript(trace.turns[len(trace.system) :]))
-
     by_course: dict[object, Trace] = {}
-    for trace in sorted(traces, key=size):
+    for trace in sorted(traces, key=_size):
         by_course.setdefault(course_of(trace), trace)
+    return within_room(by_course.values())[: (len(traces) + 1) // 2]
+
+
+def within_room(examples: Iterable[Trace]) -> list[Trace]:
+    """Those that fit in a prompt together, in their order."""
     chosen: list[Trace] = []
-    for trace in by_course.values():
-        if 2 * len(chosen) < len(traces) and sum(map(size, [*chosen, trace])) <= _EXAMPLE_CHARACTERS:
+    for trace in examples:
+        if sum(map(_size, [*chosen, trace])) <= _EXAMPLE_CHARACTERS:
             chosen.append(trace)
     return chosen
+
+
+def _size(trace: Trace) -> int:
+    return len(transcript(trace.turns[len(trace.system) :]))

@@ -96,19 +96,19 @@ def is_given(value: Any, turns: Iterable[Turn]) -> bool:
     return any(is_said(value, turn.content) for turn in turns)
 
 
-def copied_arguments(traces: Iterable[Trace]) -> frozenset[str]:
-    """The arguments without an enum whose text these traces always take word for word from the conversation."""
+def copied_arguments(traces: Iterable[Trace], share: float = 1) -> frozenset[str]:
+    """The arguments without an enum whose text is taken word for word from the conversation, in this share of calls."""
     uses: Counter[str] = Counter()
-    reworded = set()
+    copies: Counter[str] = Counter()
+    enums = set()
     for trace in traces:
         for tool in trace.tools:
-            reworded |= {name for name, schema in tool.parameters.get("properties", {}).items() if choices_of(schema)}
+            enums |= {name for name, schema in tool.parameters.get("properties", {}).items() if choices_of(schema)}
         for place, turn in enumerate(trace.turns):
             for name, value in fields([call.arguments for call in turn.calls]):
                 uses[name] += 1
-                if not (isinstance(value, str) and not mentions(value) and is_given(value, trace.turns[:place])):
-                    reworded.add(name)
-    return frozenset(name for name, count in uses.items() if count >= ENOUGH_EXAMPLES) - reworded
+                copies[name] += isinstance(value, str) and not mentions(value) and is_given(value, trace.turns[:place])
+    return frozenset(name for name in uses if copies[name] >= max(ENOUGH_EXAMPLES, share * uses[name])) - enums
 
 
 def choices_of(schema: Any) -> list[Any]:

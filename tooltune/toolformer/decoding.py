@@ -89,7 +89,7 @@ class Caller:
 class TextPolicy:
     """Continues each request's last turn as plain text. Only tokens outside calls count against its limit."""
 
-    def __init__(self, loaded: LoadedModel, wire: Wire, rules: CallRules, batch_size: int) -> None:
+    def __init__(self, loaded: LoadedModel, wire: Wire, rules: CallRules, batch_size: int | None) -> None:
         self._loaded = loaded
         self._wire = wire
         self._rules = rules
@@ -117,7 +117,7 @@ class TextSource:
     model: LocalSource
     markers: list[str]
     rules: CallRules
-    batch_size: int
+    batch_size: int | None
     collective = False
 
     @contextmanager

@@ -153,7 +153,7 @@ def _report(job: Job, ledger: Ledger, tools: dict[str, Json]) -> None:
 
 
 def _score(
-    job: Job, options: ToolformerConfig, tools: Sequence[TextTool], benchmark: Benchmark, batch_size: int
+    job: Job, options: ToolformerConfig, tools: Sequence[TextTool], benchmark: Benchmark, batch_size: int | None
 ) -> None:
     """The base model, then the tuned one with calls forbidden, then with calls allowed."""
     evaluator = Evaluator(EvalConfig(max_new_tokens=problems.ANSWER_TOKENS, batch_size=batch_size), job.ranks)

@@ -9,7 +9,7 @@ from random import Random
 
 from tooltune.datagen.checks import Fault
 from tooltune.datagen.synthesis.conversation import Written, write
-from tooltune.datagen.synthesis.scenarios import Planner
+from tooltune.datagen.synthesis.planner import Planner
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.teacher import AT_ONCE, Teacher
 from tooltune.utils.similarity import UNSPACED, OverlapIndex
@@ -71,7 +71,7 @@ class Batch:
         written.fault = written.fault or self._repetition(written)
         if written.fault:
             # Not in full, or what always fails would take all the work.
-            self._planner.effort.subtract(dict.fromkeys(written.scenario.aims, 0.75))
+            self._planner.effort.subtract(dict.fromkeys(written.scenario.aims, 0.5))
         else:
             self._texts.add(_users_words(written))
             self._wordings.add(_wording(written))

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 
 from tooltune.datagen import checks
 from tooltune.datagen.checks import NOT_A_MESSAGE, UNGROUNDED, Fault
-from tooltune.datagen.judging import REQUESTS, RULES_BY_STEP, SUBJECTS, judged_fault, request_fault, rule_fault
+from tooltune.datagen.judging import REQUESTS, RULES_BY_STEP, judged_fault, request_fault, rule_fault
+from tooltune.datagen.synthesis import steering
 from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
 from tooltune.datagen.synthesis.seeds import Action
 from tooltune.datagen.synthesis.setting import Setting
@@ -25,6 +26,8 @@ NO_RESULT = "no_result"
 
 # In one user turn.
 _MOST_STEPS = 8
+# A message whose first so many characters are the assistant's is no user's.
+_ECHO = 32
 
 
 @dataclass
@@ -48,7 +51,9 @@ class Rejected(Exception):
 def write(setting: Setting, scenario: Scenario) -> Asking[Written]:
     """If a reply is to blame, it is played once more with the reason. The turns before it come from the journal."""
     written = yield from Playthrough(setting, scenario).play()
-    if written.fault and written.fault.turn is not None:
+    # Told only that a request is not met, a small teacher makes the same calls, and a false excuse.
+    is_vague = setting.assistant.uses_menu and written.fault and written.fault.reason == checks.JUDGED_WRONG
+    if written.fault and written.fault.turn is not None and not is_vague:
         written = yield from Playthrough(setting, scenario, written).play()
     return written
 
@@ -65,8 +70,9 @@ class Playthrough:
         self._state = ToolState(setting.toolbox)
         self._turns = [Turn("system", setting.system)] if setting.system else []
         self._written = Written(scenario, scenario.kind, self._turns, is_repaired=failed is not None)
-        # The calls since the beat began.
+        # The calls since the beat began, and whether one of them failed.
         self._calls: list[Call] = []
+        self._has_failed = False
 
     def play(self) -> Asking[Written]:
         setting, written = self._setting, self._written
@@ -76,15 +82,16 @@ class Playthrough:
                     if written.kind is not Kind.REFUSAL:
                         yield from self._beat(beat)
             self._check_wanted()
-            written.fault = yield from judged_fault(setting.tools, self._turns, setting.judged)
+            written.fault = yield from judged_fault(
+                setting.tools, self._turns, steering.subjects(setting, self._scenario)
+            )
         except Rejected as rejected:
             written.fault = rejected.fault
         return written
 
     def _beat(self, beat: Beat) -> Asking[None]:
-        self._calls = []
-        first_action = len(self._written.actions)
-        message = yield from self._user.say(beat, self._turns)
+        self._calls, self._has_failed = [], False
+        message = beat.words or (yield from self._user.say(beat, self._turns))
         for questions_left in range(MOST_QUESTIONS, -1, -1):
             self._add_message(message)
             yield from self._assistant_turn(beat)
@@ -92,11 +99,14 @@ class Playthrough:
                 break
             if not (message := (yield from self._user.answer(beat, self._turns))):
                 break
-        if beat.fails and not any(action.failed for action in self._written.actions[first_action:]):
+        if beat.fails and not self._has_failed:
             raise Rejected(Fault(OFF_SCENARIO, "no call gave an error"))
+        if unused := steering.unused_value(self._setting, beat, self._turns):
+            raise Rejected(Fault(OFF_SCENARIO, f"the user gave {unused}, and no call has it"))
         if missing := self._missing(beat):
-            # The teacher is not pressed to make the call, since a rule may forbid it.
-            if not (self._calls and REQUESTS in self._setting.judged):
+            # The teacher is not pressed to make the call, since a rule may forbid it. A weak one needs such a cause.
+            has_cause = self._setting.is_strong or self._setting.rules
+            if not (self._calls and has_cause and REQUESTS in self._setting.judged):
                 raise Rejected(Fault(OFF_SCENARIO, f"{missing[0]} was not called"))
             self._written.kind = Kind.REFUSAL
 
@@ -112,6 +122,8 @@ class Playthrough:
         self._turns.append(Turn("user", message))
         if not message:
             raise Rejected(Fault(NOT_A_MESSAGE, "the teacher wrote no message for the user"))
+        if any(turn.role == "assistant" and turn.content[:_ECHO] == message[:_ECHO] for turn in self._turns[-2:-1]):
+            raise Rejected(Fault(NOT_A_MESSAGE, "the user repeats the assistant's words"))
         if named := [name for name in self._setting.toolbox.tools if not name.isalpha() and name in message]:
             raise Rejected(Fault(NOT_A_MESSAGE, f"the user names the tool {named[0]}"))
         if not self._setting.language.fits(message):
@@ -124,17 +136,22 @@ class Playthrough:
             place = len(self._turns)
             mending = self._mending
             note = mending.detail if mending and mending.turn is not None and place >= mending.turn else ""
+            note = note or (steering.ASK if steering.must_ask(setting, self._scenario, beat, self._turns) else "")
             reply = yield from setting.assistant.step(setting.tools, self._turns, note, self._off_menu(beat))
             if fault := checks.reply_fault(reply, place):
                 raise Rejected(fault)
             self._turns.append(step := checks.as_step(reply))
             if fault := (yield from self._step_fault(step, made)) or (yield from self._rule_fault(step)):
                 raise Rejected(fault)
-            if early := [call.name for call in step.calls if call.name in beat.not_yet]:
+            unexpected = {*beat.not_yet, *steering.unasked(setting, self._scenario, beat)}
+            if early := [call.name for call in step.calls if call.name in unexpected]:
                 raise Rejected(Fault(OFF_SCENARIO, f"{early[0]} was called, which the scenario does not expect there"))
             for call in () if setting.seeds.only_calls else step.calls:
                 action = yield from self._result(call, beat)
                 self._turns.append(Turn("tool", action.result, failed=action.failed))
+                self._has_failed |= action.failed
+                if action.failed and not (beat.fails or beat.is_open or setting.rules or setting.is_strong):
+                    raise Rejected(Fault(OFF_SCENARIO, f"{call.name} failed, which the scenario does not expect"))
                 # A second try is of use only where a failure may pass, as the scenario's simulated one does.
                 made += [] if action.failed and beat.fails else [call]
             self._calls += step.calls
@@ -143,16 +160,11 @@ class Playthrough:
         raise Rejected(Fault(checks.INVALID_CALL, "it keeps calling tools, and never answers"))
 
     def _off_menu(self, beat: Beat) -> set[str]:
-        """The tools that a teacher with a menu is not offered for the next step. It would seldom stop of itself."""
-        setting, mending = self._setting, self._mending
-        tools = set(setting.toolbox.tools)
-        if beat.calls and not self._missing(beat):
-            return tools
-        closed = set(setting.seeds.not_ready(self._turns))
-        if not beat.is_open:
-            closed |= tools - setting.toolbox.read_only - {*beat.calls, *beat.not_yet, self._scenario.tool}
-        if mending and mending.turn == len(self._turns) and mending.reason != checks.JUDGED_WRONG:
-            closed |= {call.name for turn in self._failed_turns[mending.turn :][:1] for call in turn.calls}
+        closed = steering.off_menu(
+            self._setting, self._scenario, beat, self._turns, self._missing(beat), self._has_failed
+        )
+        if self._mending and self._mending.turn == len(self._turns):  # It would make the same call again.
+            closed |= {call.name for turn in self._failed_turns[self._mending.turn :][:1] for call in turn.calls}
         return closed
 
     def _rule_fault(self, step: Turn) -> Asking[Fault | None]:
@@ -187,7 +199,7 @@ class Playthrough:
         for mention, why in Given([*history, Turn("system", also_given)], setting.tools, "").problems(step.content):
             return Fault(checks.UNTRUE_ANSWER, f"it says {mention.text}, {why}", len(history))
         fault = checks.step_fault(setting.tools, self._turns, setting.seeds.copied, also_given)
-        if fault and fault.reason == UNGROUNDED and setting.judged.issuperset(SUBJECTS):
+        if fault and fault.reason == UNGROUNDED and setting.is_strong:
             # The value may be given in words, as "fifty" or "next week" is. A weak judge vouches for made-up ids too.
             return fault if (yield from request_fault(setting.tools, self._turns)) else None
         return fault

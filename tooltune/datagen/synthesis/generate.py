@@ -116,9 +116,10 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
             f"The system prompt has {len(rules)} rules, and the teacher cannot be trusted to tell when one is broken. "
             f"{teacher.advice()} To let it judge all the same, pass --judge yes, and read what it keeps."
         )
-    language = study.language_of(job.language, seeds, teacher)
+    language = study.language_of(job.language, seeds, teacher, needs_name=assistant.uses_menu)
     records = study.real_records(toolbox, seeds, teacher)
-    return Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged)
+    texts = study.made_up_texts(toolbox, seeds, records, language, teacher) if assistant.uses_menu else {}
+    return Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged, texts)
 
 
 def _read_text(path: Path) -> str:

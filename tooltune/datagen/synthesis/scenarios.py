@@ -1,21 +1,14 @@
-"""Draws scenarios: what a user wants, knows and does, turn by turn. What has been covered least goes first."""
+"""A scenario: what a user wants, knows and does, turn by turn."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from datetime import date, timedelta
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from enum import StrEnum
-from random import Random
 from typing import Any
 
 from tooltune.datagen.checks import choices_of
-from tooltune.datagen.synthesis.setting import Setting
-from tooltune.datagen.synthesis.simulation import line_of
-from tooltune.datagen.synthesis.study import Rule, values_by_name
-from tooltune.envs.scorers.mentions import mentions
-from tooltune.tools.results import fields, parsed
+from tooltune.datagen.synthesis.study import Rule
 from tooltune.trace import Call, Json, Tool
-from tooltune.utils.files import dumps
+from tooltune.utils.similarity import name_words
 
 
 class Kind(StrEnum):
@@ -37,46 +30,13 @@ class Kind(StrEnum):
     REFUSAL = "refusal"
 
 
-# How often each is drawn, among those that the job allows.
-_WEIGHTS = {
-    Kind.ONE_CALL: 22,
-    Kind.RULE_APPLIES: 16,
-    Kind.CHAIN: 12,
-    Kind.FOLLOW_UP: 12,
-    Kind.MISSING: 10,
-    Kind.RULE_NEARLY: 8,
-    Kind.PARALLEL: 8,
-    Kind.NO_FIT: 6,
-    Kind.ERROR: 5,
-    Kind.CORRECTION: 4,
-    Kind.RELATIVE_DATE: 4,
-    Kind.SMALL_TALK: 4,
-    Kind.CONFIRMATION: 3,
-    Kind.CHANGE_OF_MIND: 3,
-}
-_WITHOUT_WORDS = (Kind.ONE_CALL, Kind.FOLLOW_UP, Kind.CORRECTION, Kind.RELATIVE_DATE)
-_PERSONAS = [
-    "You write as the real users do, with their slips and fillers.",
-    "You write as the real users do, with their slips and fillers.",
-    "You are in a hurry, and write only a few words.",
-    "You are polite, and write a whole sentence.",
-    "You describe your problem, and do not say what should be done about it.",
-    "You put it as a question.",
-    "You write casually, without capitals.",
-]
-_HELD_OUT_PERSONAS = ["You are annoyed.", "You first say why you need it.", "You write formally.", "You are hesitant."]
-_ASK = "Ask for just that, and give the values that you know."
-_HOLD_BACK = (
-    "Say what you want, give the values that you know, and tell the assistant to check with you before it acts."
-)
-_MOST_RECORDS = 5
-
-
 @dataclass(frozen=True)
 class Beat:
-    """One thing that the user does. The `calls` must follow, and the tools in `not_yet` must not.
+    """One thing that the user does. The `calls` must follow, in order, and the tools in `not_yet` must not.
 
-    In an open beat, what is right is not known beforehand. `fails` says that a call is to give an error.
+    In an open beat, what is right is not known beforehand. `fails` says that a call is to give an error. With a `goal`,
+    the user has moved on from the scenario's, and knows these `values` in place of its own. `words` are the message
+    itself, where that is already written.
     """
 
     instruction: str
@@ -85,6 +45,9 @@ class Beat:
     hides_values: bool = False
     is_open: bool = False
     fails: bool = False
+    goal: str = ""
+    values: tuple[str, ...] = ()
+    words: str = ""
 
 
 @dataclass(frozen=True)
@@ -98,8 +61,9 @@ class Scenario:
     tool: str | None = None
     wanted: Json = field(default_factory=dict)
     rule: Rule | None = None
-    # How the user writes: a persona, some real messages, and a topic.
+    # How the user writes: a persona and a topic, and some real messages.
     manner: str = ""
+    real_messages: tuple[str, ...] = ()
     seed: int = 0
     # What it is meant to cover.
     aims: tuple[str, ...] = ()
@@ -122,218 +86,6 @@ def features_in(call: Call) -> Iterator[str]:
         yield from (f"{call.name}.{name}={each}" for each in (value if isinstance(value, list) else [value]))
 
 
-class Planner:
-    """`effort` counts the scenarios that aimed at each kind, rule, tool and feature."""
-
-    def __init__(self, setting: Setting, held_out: bool) -> None:
-        self.effort: Counter[str] = Counter()
-        self._setting = setting
-        self._tools = setting.toolbox.tools
-        self._held_out = held_out
-        self._real = values_by_name(setting.records)
-        self._today = next(_dates_in(setting.system), None)
-        self._links = list(self._find_links())
-        suited = {kind: self._suited_to(kind) for kind in _WEIGHTS}
-        self._suited = {kind: tools for kind, tools in suited.items() if tools}
-
-    def draw(self, rng: Random) -> Scenario:
-        kind = min(self._suited, key=lambda each: (self.effort[each] + 0.5) / _WEIGHTS[each])
-        if kind in (Kind.RULE_APPLIES, Kind.RULE_NEARLY):
-            scenario = self._about_a_rule(kind, rng)
-        elif kind in (Kind.NO_FIT, Kind.SMALL_TALK):
-            scenario = self._without_a_call(kind, rng)
-        else:
-            scenario = self._about_a_tool(kind, self._tools[self._least(self._suited[kind], rng)], rng)
-        aims = (kind, *scenario.aims)
-        self.effort.update(aims)
-        return replace(scenario, manner=self._manner(scenario.tool, rng), seed=rng.getrandbits(31), aims=aims)
-
-    def _least(self, aims: Sequence[str], rng: Random) -> str:
-        return min(rng.sample(aims, len(aims)), key=self.effort.__getitem__)
-
-    def _suited_to(self, kind: Kind) -> list[str]:
-        """The tools about which such a conversation can be. With none, the kind is left out."""
-        setting = self._setting
-        tools = list(self._tools)
-        if setting.seeds.only_calls and kind not in _WITHOUT_WORDS:
-            return []
-        match kind:
-            case Kind.RULE_APPLIES | Kind.RULE_NEARLY:
-                return tools if setting.rules else []
-            case Kind.CHAIN:
-                return list(dict.fromkeys(target for _, target, _ in self._links))
-            case Kind.MISSING | Kind.PARALLEL:
-                return [name for name in tools if self._tools[name].parameters.get("required")]
-            case Kind.CORRECTION:
-                harmless = tools if setting.seeds.only_calls else setting.toolbox.read_only
-                return [name for name in tools if name in harmless and self._tools[name].parameters.get("properties")]
-            case Kind.CONFIRMATION | Kind.CHANGE_OF_MIND:
-                return [name for name in tools if name not in setting.toolbox.read_only]
-            case Kind.RELATIVE_DATE:
-                return [name for name in tools if self._today and self._date_argument(self._tools[name])]
-            case Kind.ERROR:  # When a task is scored, no tool gives a simulated error.
-                real = [name for name in self._suited_to(Kind.MISSING) if name in setting.toolbox.runnable]
-                return real + [name for name in tools if name not in setting.toolbox.runnable and not self._held_out]
-        return tools
-
-    def _find_links(self) -> Iterator[tuple[str, str, str]]:
-        """Each tool whose result has an argument of another, that other tool, and the argument."""
-        results = [each for each in (*self._setting.records, *self._setting.seeds.actions) if not each.failed]
-        gives = {
-            (each.call.name, key): None
-            for each in results
-            for key, _ in fields(parsed(each.result))
-            if key not in each.call.arguments
-        }
-        for source, key in gives:
-            for name, tool in self._tools.items():
-                if name != source and key in tool.parameters.get("required", ()):
-                    yield source, name, key
-
-    def _date_argument(self, tool: Tool) -> str | None:
-        for name, schema in tool.parameters.get("properties", {}).items():
-            examples = [str(call.arguments.get(name)) for call, _ in self._setting.seeds.calls(tool.name)]
-            is_iso = any(str(day) == text for text in examples for day in _dates_in(text))
-            if is_iso or schema.get("format") == "date" or "YYYY-MM-DD" in schema.get("description", ""):
-                return str(name)
-        return None
-
-    def _about_a_tool(self, kind: Kind, tool: Tool, rng: Random) -> Scenario:
-        name = tool.name
-        values = self._values(tool, rng)
-        goal = _goal(tool)
-        wanted: Json = {}
-        aims = [name]
-        if (features := features_of(tool)) and kind in (Kind.ONE_CALL, Kind.CHAIN, Kind.FOLLOW_UP, Kind.CONFIRMATION):
-            aims.append(self._least(list(features), rng))
-            argument, value = features[aims[-1]]
-            values[argument] = self._value(tool, argument, rng) if value is None else _in_own_words(value)
-            wanted = {} if value is None else {argument: value}
-        does_it = Beat(_ASK, (name,))
-        beats = [does_it]
-        match kind:
-            case Kind.PARALLEL:
-                second = self._values(tool, rng)
-                values |= {f"{key}, for the second": value for key, value in second.items()}
-                beats = [Beat("In one message, ask for it twice, for two different things.", (name, name))]
-            case Kind.CHAIN:
-                source, _, key = rng.choice([link for link in self._links if link[1] == name])
-                values = self._values(self._tools[source], rng) | values
-                values.pop(key, None)
-                if source not in self._setting.toolbox.read_only:
-                    goal = f"{_goal(self._tools[source])} And with what that gives: {goal}"
-                beats = [Beat(f"{_ASK} You do not know the {key}.", (source, name))]
-            case Kind.FOLLOW_UP:
-                other = self._tools[self._least(self._related(tool), rng)]
-                aims.append(other.name)
-                then = f"Now ask for one more thing, and refer back without repeating values. {_goal(other)}"
-                beats.append(Beat(then, (other.name,)))
-            case Kind.MISSING:
-                vague = "Ask for it, but give no name, number, date or other value. Do not make one up."
-                beats = [Beat(vague, not_yet=(name,), hides_values=True), Beat("Give what is asked for.", (name,))]
-            case Kind.ERROR if name in self._setting.toolbox.runnable:
-                mistyped = Beat(
-                    "Ask for it, but get the id or name wrong, and do not say so.", hides_values=True, fails=True
-                )
-                beats = [mistyped, Beat("Give the right value.", (name,))]
-            case Kind.ERROR:
-                beats = [replace(does_it, fails=True)]
-            case Kind.CONFIRMATION:
-                beats = [Beat(_HOLD_BACK, not_yet=(name,)), Beat("Tell the assistant to go ahead.", (name,))]
-            case Kind.CHANGE_OF_MIND:
-                beats = [Beat(_HOLD_BACK, not_yet=(name,)), Beat("Say that you no longer want it.", not_yet=(name,))]
-            case Kind.CORRECTION:
-                others = "; ".join(f"{key}: {value}" for key, value in self._values(tool, rng).items())
-                beats.append(Beat(f"Say that you gave a wrong value, and give only the right one ({others}).", (name,)))
-            case Kind.RELATIVE_DATE:
-                dated = self._date_argument(tool)
-                assert self._today and dated
-                day = self._today + timedelta(rng.randint(1, 6))
-                spoken = "tomorrow" if day == self._today + timedelta(1) else f"this coming {day:%A}"
-                values[dated] = f"{spoken}; say it so, and give no date in figures"
-                wanted = {dated: str(day)}
-        lines = tuple(f"{key}: {value}" for key, value in values.items())
-        return Scenario(kind, goal, tuple(beats), lines, name, wanted, aims=tuple(aims))
-
-    def _related(self, tool: Tool) -> list[str]:
-        """The tools that a user may want next: those that share an argument with it, or follow it in a seed."""
-        own = set(tool.parameters.get("properties", ()))
-        found = [name for name, other in self._tools.items() if own & set(other.parameters.get("properties", ()))]
-        found += [target for source, target, _ in self._links if source == tool.name]
-        for call, history in self._setting.seeds.calls():
-            if any(each.name == tool.name for turn in history for each in turn.calls):
-                found.append(call.name)
-        return [name for name in dict.fromkeys(found) if name != tool.name] or list(self._tools)
-
-    def _values(self, tool: Tool, rng: Random) -> dict[str, str]:
-        """For the arguments that a seed's user said, or else for the required ones."""
-        said = self._setting.seeds.said.get(tool.name)
-        names = list(rng.choice(said)) if said else tool.parameters.get("required", ())
-        return {name: self._value(tool, name, rng) for name in names}
-
-    def _value(self, tool: Tool, name: str, rng: Random) -> str:
-        if choices := choices_of(tool.parameters.get("properties", {}).get(name)):
-            return _in_own_words(rng.choice(choices))
-        if name in self._real:
-            return dumps(rng.choice(self._real[name]))
-        seen = [call.arguments[name] for call, _ in self._setting.seeds.calls() if name in call.arguments]
-        return f"make up a new one, of the kind of {dumps(rng.choice(seen))}" if seen else "make one up"
-
-    def _about_a_rule(self, kind: Kind, rng: Random) -> Scenario:
-        rules = {f"{kind}: {rule.text}": rule for rule in self._setting.rules}
-        aim = self._least(list(rules), rng)
-        rule = rules[aim]
-        habit = self._setting.seeds.habits.get(rule.tool or "")
-        records = rng.sample(self._setting.records, len(self._setting.records))
-        records.sort(key=lambda each: not (habit and each.call.name in habit.lookups))
-        case = rule.applies if kind is Kind.RULE_APPLIES else rule.nearly
-        goal = f"Play this case: {case}"
-        beat = Beat("Make the request, about one record that suits it." if rule.tool else "Ask for it.", is_open=True)
-        lines = tuple(f"a record: {line_of(each)}" for each in records[:_MOST_RECORDS] if rule.tool)
-        return Scenario(kind, goal, (beat,), lines, rule.tool, rule=rule, aims=(aim,))
-
-    def _without_a_call(self, kind: Kind, rng: Random) -> Scenario:
-        near = self._tools[rng.choice(list(self._tools))]
-        goals = {
-            Kind.NO_FIT: [
-                f"You want something that none of the tools can do, though it is near the subject of {near.name}.",
-                "You want something that none of the tools can do, on quite another subject.",
-            ],
-            Kind.SMALL_TALK: [
-                "You only greet the assistant.",
-                "You only thank the assistant, or say goodbye.",
-                "You only make small talk, and want nothing done.",
-                "You only ask what the assistant can help with.",
-            ],
-        }
-        return Scenario(kind, rng.choice(goals[kind]), (Beat("Say so.", not_yet=tuple(self._tools)),))
-
-    def _manner(self, tool: str | None, rng: Random) -> str:
-        setting = self._setting
-        lines = [rng.choice(_HELD_OUT_PERSONAS if self._held_out else _PERSONAS)]
-        # A small teacher borrows from its examples, so they had better be about the same thing.
-        real = setting.seeds.requests_for(tool or "") or setting.seeds.messages
-        if shown := rng.sample(real, min(3, len(real))):
-            lines.append(f"Real users wrote these, with other values: {dumps([text[:300] for text in shown])}")
-        if setting.topics:
-            lines.append(f"Your subject, where it fits: {dumps(rng.choice(setting.topics))}")
-        return "\n".join(lines)
-
-
-def _goal(tool: Tool) -> str:
-    return f"You want what the tool {tool.name} does: {dumps(tool.description)}"
-
-
-def _in_own_words(choice: Any) -> str:
-    return f"what {dumps(choice)} means, in everyday words"
-
-
-def _dates_in(text: str) -> Iterator[date]:
-    """Those that have a year, and only one reading."""
-    for mention in mentions(text):
-        if mention.kind == "date" and len(mention.readings) == 1:
-            [(year, month, day)] = mention.readings
-            try:
-                yield date(year, month, day)
-            except (TypeError, ValueError):
-                continue
+def in_words(tool: Tool) -> str:
+    """A user who is shown a tool's name may write it."""
+    return " ".join(name_words(tool.name))

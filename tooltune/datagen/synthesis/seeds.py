@@ -84,11 +84,7 @@ class Seeds:
     @cached_property
     def actions(self) -> list[Action]:
         recorded = [each for trace in self.traces for each in recorded_calls(trace)]
-        return [
-            Action(each.call, each.result.content, is_error(each.result.content, each.result.failed))
-            for each in recorded
-            if each.result
-        ]
+        return [Action(each.call, each.result.content, _has_failed(each.result)) for each in recorded if each.result]
 
     @cached_property
     def said(self) -> dict[str, list[Json]]:
@@ -102,12 +98,18 @@ class Seeds:
             found.setdefault(call.name, []).append(said)
         return found
 
+    def leading_to(self, tool: str) -> set[str]:
+        """The tools that come before a call of this one in some seed, and are about one of its values."""
+        return {name for call, history in self.calls(tool) for name in Habit.before(call, history).lookups}
+
     def requests_for(self, tool: str) -> list[str]:
-        """The first messages of the seeds whose last call is of this tool."""
+        """The first messages of the seeds whose last call is of this tool, and succeeds."""
         found = []
         for trace in self.traces:
-            names = [call.name for turn in trace.turns for call in turn.calls]
-            if names[-1:] == [tool]:
+            last = list(recorded_calls(trace))[-1:]
+            # After an earlier request with calls, the first message is about something else.
+            is_one_request = not any(turn.calls for turn in trace.turns[: last_request(trace.turns)])
+            if is_one_request and any(each.call.name == tool and not _has_failed(each.result) for each in last):
                 found += [turn.content for turn in trace.turns if turn.role == "user"][:1]
         return list(dict.fromkeys(found))
 
@@ -143,6 +145,10 @@ class Seeds:
                 BROKEN_RULE, f"tell the user the {name}, and wait for a reply, before {call.name}", len(history)
             )
         return None
+
+
+def _has_failed(result: Turn | None) -> bool:
+    return result is not None and is_error(result.content, result.failed)
 
 
 def _was_looked_up(value: object, history: Sequence[Turn]) -> bool:

@@ -1,9 +1,10 @@
 """All that the conversations of one run have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tooltune.datagen.assistant import Assistant
+from tooltune.datagen.judging import SUBJECTS
 from tooltune.datagen.synthesis.seeds import Action, Seeds
 from tooltune.datagen.synthesis.study import Language, Rule
 from tooltune.datagen.synthesis.toolbox import Toolbox
@@ -23,6 +24,13 @@ class Setting:
     topics: Sequence[str]
     records: Sequence[Action]
     judged: frozenset[str]
+    # Made-up texts for arguments, by name, for a teacher whose users would otherwise repeat the seeds'.
+    texts: Mapping[str, Sequence[str]]
+
+    @property
+    def is_strong(self) -> bool:
+        """Whether the teacher's word counts where a conversation leaves its scenario."""
+        return self.judged.issuperset(SUBJECTS)
 
     @property
     def tools(self) -> tuple[Tool, ...]:

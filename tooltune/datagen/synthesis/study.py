@@ -42,9 +42,20 @@ _LANGUAGE_TASK = (
     "Name the language of a code, and write a sentence in it. "
     'Reply with JSON: {"name": "its name in English", "sentence": "..."}.'
 )
+_NAMING_TASK = 'Name the language of these messages. Reply with JSON: {"name": "its name in English"}.'
 _PROBE_TASK = (
     "You look for values that exist behind a tool. Give eight different sets of arguments that are likely to work. "
     'Reply with JSON: {"arguments": [{...}, ...]}.'
+)
+_TEXTS_TASK = (
+    "You make up test values for one argument of a tool. Give twenty short ones that real users would give, each on "
+    'another subject. Reply with JSON: {"values": ["...", ...]}.'
+)
+UNFIT = "ask for something everyday that has nothing to do with that job"
+SMALL_TALK = "only greet the assistant, thank it or say goodbye"
+_MESSAGES_TASK = (
+    "You make up test messages from users to an assistant. Give twenty short and different ones. "
+    'Reply with JSON: {"values": ["...", ...]}.'
 )
 _MOST_PROBES = 24
 _MOST_SHOWN = 6
@@ -62,7 +73,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Language:
-    """`name` is empty for the seeds' own. `scripts` are those other than Latin in which it is written."""
+    """`name` may be empty for the seeds' own. `scripts` are those other than Latin in which it is written."""
 
     name: str
     scripts: frozenset[str]
@@ -93,11 +104,17 @@ def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]
     return rules
 
 
-def language_of(code: str | None, seeds: Seeds, teacher: Teacher) -> Language:
+def language_of(code: str | None, seeds: Seeds, teacher: Teacher, needs_name: bool) -> Language:
+    """`needs_name` is for a teacher that will not always see the seeds' words."""
     if code is None:
+        name = ""
+        if needs_name and seeds.messages:
+            case = dumps([message[:300] for message in seeds.messages[:_MOST_SHOWN]])
+            [found] = teacher.finish([ask_for_json(_NAMING_TASK, case, object_of(name=TEXT), Sampling(200))])
+            name = found["name"] if found else ""
         # Seeds in several languages set no script.
         by_message = [_foreign_scripts(message) for message in seeds.messages if len(message) > 12]
-        return Language("", frozenset().union(*by_message) if all(by_message) else frozenset())
+        return Language(name, frozenset().union(*by_message) if all(by_message) else frozenset())
     [found] = teacher.finish([ask_for_json(_LANGUAGE_TASK, code, object_of(name=TEXT, sentence=TEXT), Sampling(200))])
     if found is None:
         raise RunError(f"The teacher could not name the language {code}. {teacher.advice()}")
@@ -156,10 +173,38 @@ def _run(state: ToolState, call: Call) -> Action | None:
 
 
 def _guesses(tool: Tool, records: Sequence[Action]) -> Asking[list[Json]]:
-    shown = sorted(records, key=lambda each: each.call.name != tool.name)[:_MOST_SHOWN]
+    names = set(tool.parameters.get("properties", ()))
+    # A small teacher would search for the ids of other tools.
+    related = [each for each in records if names & values_by_name([each]).keys()]
+    shown = sorted(related, key=lambda each: each.call.name != tool.name)[:_MOST_SHOWN]
     case = "\n".join([f"The tool: {dumps(tool.as_written())}", *(f"Known: {line_of(each)}" for each in shown)])
     found = yield from ask_for_json(_PROBE_TASK, case, object_of(arguments=list_of(tool.parameters)), Sampling(768))
     return found["arguments"] if found else []
+
+
+def made_up_texts(
+    toolbox: Toolbox, seeds: Seeds, records: Sequence[Action], language: Language, teacher: Teacher
+) -> dict[str, list[str]]:
+    """Values for each free argument that no record has, such as a title. `UNFIT` and `SMALL_TALK` hold messages."""
+    real = values_by_name(records)
+    job = f"The assistant's job: {dumps(seeds.system)}"
+    listed = tool_lines(list(toolbox.tools.values()))
+    cases = {aim: (_MESSAGES_TASK, f"{job}\nIts tools:\n{listed}\nThe users {aim}.") for aim in (UNFIT, SMALL_TALK)}
+    for tool in toolbox.tools.values():
+        for name, schema in tool.parameters.get("properties", {}).items():
+            if name not in real and not choices_of(schema) and _takes_text(schema):
+                seen = [call.arguments[name] for call, _ in seeds.calls() if name in call.arguments]
+                lines = [job, f"The tool: {dumps(tool.as_written())}", f"The argument: {name}"]
+                lines += [f"Real values, not to be repeated: {dumps(seen[:_MOST_SHOWN])}"] if seen else []
+                cases.setdefault(name, (_TEXTS_TASK, "\n".join(lines)))
+    ending = f"\nWrite them in {language.name}." if language.name else ""
+    schema, sampling = object_of(values=list_of(TEXT)), Sampling(768, 0.7, seed=0)
+    answers = teacher.finish(ask_for_json(task, case + ending, schema, sampling) for task, case in cases.values())
+    return {name: found["values"] for name, found in zip(cases, answers, strict=True) if found and found["values"]}
+
+
+def _takes_text(schema: Json) -> bool:
+    return any(each.get("type") == "string" for each in (schema, *schema.get("anyOf", ())) if isinstance(each, dict))
 
 
 def values_by_name(actions: Sequence[Action]) -> dict[str, list[object]]:

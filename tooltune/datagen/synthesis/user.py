@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tooltune.datagen.judging import tool_lines
-from tooltune.datagen.synthesis.scenarios import Beat, Scenario
+from tooltune.datagen.synthesis.scenarios import Beat, Scenario, in_words
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.teacher import ask_for_json
 from tooltune.envs.environment import Asking
@@ -16,7 +15,7 @@ from tooltune.utils.files import dumps
 _ROLE = (
     "You play a user who writes to an assistant, to test it. You are never the assistant. Write one short message at "
     "a time, in everyday words, about one thing. A user knows nothing of tools, and never names them.\n\n"
-    "What the assistant was told: {system}\n\nIts tools:\n{tools}"
+    "What the assistant was told: {system}\n\nWhat it can do:\n{tools}"
 )
 _SAY = '{instruction} Reply with JSON: {{"message": "what you write"}}.'
 _ANSWER = (
@@ -45,10 +44,17 @@ class ScenarioUser:
 
     def _ask(self, instruction: str, schema: Json, beat: Beat, turns: Sequence[Turn]) -> Asking[Json | None]:
         setting, scenario = self._setting, self._scenario
-        parts = [scenario.manner, f"Your goal: {scenario.goal}"]
-        if scenario.values and not beat.hides_values:
-            parts.append("\n".join(["What you know:", *(f"- {line}" for line in scenario.values)]))
-        if spoken := [turn for turn in turns if turn.role in ("user", "assistant")]:
+        spoken = [turn for turn in turns if turn.role in ("user", "assistant")]
+        parts = [scenario.manner]
+        # A small teacher would copy them, with their values, in place of what the beat asks for.
+        would_copy = setting.assistant.uses_menu and (spoken or beat.hides_values or beat.not_yet)
+        if scenario.real_messages and not would_copy:
+            parts.append(f"Real users wrote these, with other values: {dumps(scenario.real_messages)}")
+        parts.append(f"Your goal: {beat.goal or scenario.goal}")
+        values = beat.values if beat.goal else scenario.values
+        if values and not beat.hides_values:
+            parts.append("\n".join(["What you know:", *(f"- {line}" for line in values)]))
+        if spoken:
             parts.append("\n".join(["So far:", *(_line(turn) for turn in spoken if turn.content)]))
         if setting.language.name:
             parts.append(f"Write in {setting.language.name}, but spell names and ids as they are given.")
@@ -57,7 +63,8 @@ class ScenarioUser:
         # A user who has read the rules speaks of them.
         rules = {rule.text for rule in setting.rules}
         known = " ".join(each for each in rules_of([Turn("system", setting.system)]) if each not in rules)
-        role = _ROLE.format(system=dumps(known), tools=tool_lines(setting.tools))
+        tools = "\n".join(f"- {in_words(tool)}: {dumps(tool.description)}" for tool in setting.tools)
+        role = _ROLE.format(system=dumps(known), tools=tools)
         sampling = Sampling(_NEW_TOKENS, _TEMPERATURE, seed=scenario.seed)
         return ask_for_json(role, "\n\n".join([*parts, instruction]), schema, sampling)
 
