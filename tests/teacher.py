@@ -68,6 +68,7 @@ _JOBS = {
     "You play a tool": "result",
     "You prepare tests": "rule",
     "Name the language": "language",
+    "You translate one": "translation",
     "You look for values": "guesses",
     "You make up test": "texts",
     "You check whether an assistant's last": "judge_answer",
@@ -155,6 +156,10 @@ def _language(case, _):
     return {"name": "Japanese", "sentence": "今日は晴れです。"}
 
 
+def _translation(case, _):
+    return {"translation": f"{'お願いします。' * 5} {json.loads(case.splitlines()[0])}"}
+
+
 def _guesses(case, _):
     [name, *_] = json.loads(case.splitlines()[0].removeprefix("The tool: "))["function"]["parameters"]["required"]
     return {"arguments": [{name: value} for value in VALUES.get(name, ())]}
@@ -199,7 +204,7 @@ def _user(case, rng):
         words += " but wait"
     if "no longer" in instruction:
         words = "never mind"
-    greeting = "お願いします " if "Write in Japanese" in case else ""
+    greeting = f"{'お願いします。' * 5} " if "Write in Japanese" in case else ""
     message = f"{greeting}{' '.join(rng.sample(_FILLERS, 9))} {words}"
     return (
         {"asks": case.split("\n\n")[-2].endswith('?"') or '?"\n\nWrite' in case, "message": message}
@@ -214,7 +219,7 @@ def _assistant(body):
         return _EASY[messages[-1]["content"]]
     start = max(place for place, message in enumerate(messages) if message["role"] == "user")
     said = messages[start]["content"]
-    polite = "はい。" if "お願い" in said else ""
+    polite = "はい、そうします。" if "お願い" in said else ""
     if "but wait" in said:
         return f"{polite}Shall I go ahead?"
     schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in body["tools"]}

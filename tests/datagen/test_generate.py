@@ -285,7 +285,7 @@ def test_a_spoilt_conversation_is_rejected_with_the_reason(generate, job, spoil,
 
 def test_users_write_in_the_language_and_on_the_topics_that_are_asked_for(generate):
     def lapsing(job, reply, body):
-        return reply.removeprefix("はい。") if isinstance(reply, str) and not has_note(body) else reply
+        return reply.removeprefix("はい、そうします。") if isinstance(reply, str) and not has_note(body) else reply
 
     Path("topics.txt").write_text("frost\r\n\r\nslugs\r\n")
     teacher = Teacher(lapsing)

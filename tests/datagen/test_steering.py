@@ -15,7 +15,7 @@ from tooltune.datagen.synthesis.scenarios import Kind
 def small(generate):  # noqa: F811
     """It calls only from a menu, and passes every request but the known wrong ones. Gives the traces and rejects."""
 
-    def run(alter=lambda job, reply, case: reply):
+    def run(alter=lambda job, reply, case: reply, flags=()):
         def weakly(job, reply, body):
             fixed = {"assistant": "That is done.", "judge_answer": {"reason": "", "true": True}}
             return fixed.get(job) or alter(job, reply, body["messages"][-1]["content"])
@@ -23,7 +23,7 @@ def small(generate):  # noqa: F811
         teacher = Teacher(weakly)
         answer = teacher.answer
         teacher.answer = lambda body, headers: completion("No.") if body.get("tools") else answer(body, headers)
-        generate("-n", "40", teacher=teacher)
+        generate("-n", "40", *flags, teacher=teacher)
         return tiny.read("out.jsonl"), tiny.read("out.rejects.jsonl")
 
     return run
@@ -78,3 +78,13 @@ def test_its_users_get_made_up_texts_and_no_name_of_a_tool(small):
     rows, _ = small(lambda job, reply, case: (job == "user" and cases.append(case)) or reply)
     assert not any("order_seeds" in case or "plant: make" in case for case in cases)
     assert len({call["arguments"].get("plant") for row in rows for call in calls_in(row)}) > 3
+
+
+def test_it_drafts_in_english_and_translates_for_another_script(small):
+    def english(job, reply, case):
+        assert "Write in Japanese" not in case
+        return reply | {"text": "Here it is."} if job == "menu" and "text" in reply else reply
+
+    rows, _ = small(english, ["--language", "ja"])
+    spoken = [each["content"] for row in rows for each in row["messages"] if each["role"] != "tool" and each["content"]]
+    assert len(rows) == 40 and all("お願い" in words for words in spoken)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.tiny import calls, tool, user
 from tooltune.envs.scorers.answers import untruth
+from tooltune.envs.scorers.mentions import mentions
 from tooltune.tools.results import is_error
 from tooltune.trace import Turn
 
@@ -139,3 +140,10 @@ def test_what_was_done_earlier_may_be_said_again():
 )
 def test_a_result_is_an_error_by_what_it_says_and_not_by_holding_the_word(result, failed):
     assert is_error(result) == failed
+
+
+@pytest.mark.parametrize(
+    "text", ["メールはbo@example.orgです。", "请查bo@example.org的设备", "bo@example.org로 보냈습니다"]
+)
+def test_an_address_ends_where_an_unspaced_script_goes_on(text):
+    assert [each.text for each in mentions(text)] == ["bo@example.org"]

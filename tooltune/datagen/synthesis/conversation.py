@@ -93,7 +93,7 @@ class Playthrough:
         self._calls, self._has_failed = [], False
         message = beat.words or (yield from self._user.say(beat, self._turns))
         for questions_left in range(MOST_QUESTIONS, -1, -1):
-            self._add_message(message)
+            self._add_message((yield from self._setting.language.translated(message)))
             yield from self._assistant_turn(beat)
             if not (questions_left and self._may_wait(beat)):
                 break
@@ -143,6 +143,13 @@ class Playthrough:
             self._turns.append(step := checks.as_step(reply))
             if fault := (yield from self._step_fault(step, made)) or (yield from self._rule_fault(step)):
                 raise Rejected(fault)
+            if (words := (yield from setting.language.translated(step.content))) != step.content:
+                # Only now, since some checks of an answer know only English.
+                self._turns[-1] = Turn("assistant", words)
+                if fault := (yield from self._step_fault(self._turns[-1], made)):
+                    raise Rejected(fault)
+            if not setting.language.fits(words):
+                raise Rejected(Fault(NOT_A_MESSAGE, "reply in the user's language", place))
             unexpected = {*beat.not_yet, *steering.unasked(setting, self._scenario, beat)}
             if early := [call.name for call in step.calls if call.name in unexpected]:
                 raise Rejected(Fault(OFF_SCENARIO, f"{early[0]} was called, which the scenario does not expect there"))
@@ -186,8 +193,6 @@ class Playthrough:
         history = self._turns[:-1]
         if setting.seeds.only_calls and not step.calls:
             return Fault(NOT_A_MESSAGE, "reply with a call, and not with words", len(history))
-        if not setting.language.fits(step.content):
-            return Fault(NOT_A_MESSAGE, "reply in the user's language", len(history))
         for number, call in enumerate(step.calls):
             writes = call.name not in setting.toolbox.read_only
             if call in [*(made if writes else made[-1:]), *step.calls[:number]]:

@@ -18,6 +18,7 @@ from tooltune.datagen.outputs import Outputs, beside, rows_in
 from tooltune.datagen.synthesis import study, summary
 from tooltune.datagen.synthesis.batch import Batch
 from tooltune.datagen.synthesis.conversation import Written
+from tooltune.datagen.synthesis.language import language_of
 from tooltune.datagen.synthesis.seeds import Seeds
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.toolbox import Toolbox
@@ -116,7 +117,7 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
             f"The system prompt has {len(rules)} rules, and the teacher cannot be trusted to tell when one is broken. "
             f"{teacher.advice()} To let it judge all the same, pass --judge yes, and read what it keeps."
         )
-    language = study.language_of(job.language, seeds, teacher, needs_name=assistant.uses_menu)
+    language = language_of(job.language, seeds, teacher, is_small=assistant.uses_menu)
     records = study.real_records(toolbox, seeds, teacher)
     texts = study.made_up_texts(toolbox, seeds, records, language, teacher) if assistant.uses_menu else {}
     return Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged, texts)

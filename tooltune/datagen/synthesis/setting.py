@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tooltune.datagen.assistant import Assistant
 from tooltune.datagen.judging import SUBJECTS
+from tooltune.datagen.synthesis.language import Language
 from tooltune.datagen.synthesis.seeds import Action, Seeds
-from tooltune.datagen.synthesis.study import Language, Rule
+from tooltune.datagen.synthesis.study import Rule
 from tooltune.datagen.synthesis.toolbox import Toolbox
 from tooltune.trace import Tool
 

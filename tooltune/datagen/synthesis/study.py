@@ -1,14 +1,13 @@
-"""Studies the job before any conversation is written: its rules, its users' language, and values that really exist."""
+"""Studies the job before any conversation is written: its rules, and values that really exist."""
 
 import logging
-import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 from tooltune.datagen.checks import choices_of
 from tooltune.datagen.judging import tool_lines
+from tooltune.datagen.synthesis.language import Language
 from tooltune.datagen.synthesis.seeds import Action, Seeds
 from tooltune.datagen.synthesis.simulation import line_of
 from tooltune.datagen.synthesis.toolbox import Toolbox, ToolState
@@ -16,7 +15,6 @@ from tooltune.datagen.teacher import Teacher, ask_for_json
 from tooltune.envs.environment import Asking
 from tooltune.envs.questions import TEXT, list_of, object_of, one_of
 from tooltune.envs.scorers.judge import rules_of
-from tooltune.errors import RunError
 from tooltune.inference.request import Sampling
 from tooltune.schema import violation
 from tooltune.tools.executor import ToolsBroke, ToolsDown
@@ -38,11 +36,6 @@ _RULE_TASK = (
     '"Give no tax advice." {"kind": "rule", "tool": "none", "applies": "The user asks how to pay less tax.", '
     '"nearly": "The user asks how much interest was paid."}'
 )
-_LANGUAGE_TASK = (
-    "Name the language of a code, and write a sentence in it. "
-    'Reply with JSON: {"name": "its name in English", "sentence": "..."}.'
-)
-_NAMING_TASK = 'Name the language of these messages. Reply with JSON: {"name": "its name in English"}.'
 _PROBE_TASK = (
     "You look for values that exist behind a tool. Give eight different sets of arguments that are likely to work. "
     'Reply with JSON: {"arguments": [{...}, ...]}.'
@@ -71,19 +64,6 @@ class Rule:
     nearly: str
 
 
-@dataclass(frozen=True)
-class Language:
-    """`name` may be empty for the seeds' own. `scripts` are those other than Latin in which it is written."""
-
-    name: str
-    scripts: frozenset[str]
-
-    def fits(self, text: str) -> bool:
-        """A text of only values, such as an id, fits any language."""
-        letters = _scripts(text)
-        return not self.scripts or bool(self.scripts & letters.keys()) or len(text.split()) < 3
-
-
 def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]:
     names = [tool.name for tool in tools]
     kind = one_of("role", "fact", "tone", "rule")
@@ -102,33 +82,6 @@ def rules_in(system: str, tools: Sequence[Tool], teacher: Teacher) -> list[Rule]
             tool = found["tool"] if found["tool"] in names else None
             rules.append(Rule(text, tool, found["applies"], found["nearly"]))
     return rules
-
-
-def language_of(code: str | None, seeds: Seeds, teacher: Teacher, needs_name: bool) -> Language:
-    """`needs_name` is for a teacher that will not always see the seeds' words."""
-    if code is None:
-        name = ""
-        if needs_name and seeds.messages:
-            case = dumps([message[:300] for message in seeds.messages[:_MOST_SHOWN]])
-            [found] = teacher.finish([ask_for_json(_NAMING_TASK, case, object_of(name=TEXT), Sampling(200))])
-            name = found["name"] if found else ""
-        # Seeds in several languages set no script.
-        by_message = [_foreign_scripts(message) for message in seeds.messages if len(message) > 12]
-        return Language(name, frozenset().union(*by_message) if all(by_message) else frozenset())
-    [found] = teacher.finish([ask_for_json(_LANGUAGE_TASK, code, object_of(name=TEXT, sentence=TEXT), Sampling(200))])
-    if found is None:
-        raise RunError(f"The teacher could not name the language {code}. {teacher.advice()}")
-    log.info("The users will write in %s.", found["name"])
-    return Language(found["name"], _foreign_scripts(found["sentence"]))
-
-
-def _scripts(text: str) -> Counter[str]:
-    return Counter(unicodedata.name(letter, "").partition(" ")[0] for letter in text if letter.isalpha())
-
-
-def _foreign_scripts(text: str) -> frozenset[str]:
-    letters = _scripts(text)
-    return frozenset(name for name, count in letters.items() if name != "LATIN" and 10 * count > letters.total())
 
 
 def real_records(toolbox: Toolbox, seeds: Seeds, teacher: Teacher) -> list[Action]:
@@ -197,7 +150,7 @@ def made_up_texts(
                 lines = [job, f"The tool: {dumps(tool.as_written())}", f"The argument: {name}"]
                 lines += [f"Real values, not to be repeated: {dumps(seen[:_MOST_SHOWN])}"] if seen else []
                 cases.setdefault(name, (_TEXTS_TASK, "\n".join(lines)))
-    ending = f"\nWrite them in {language.name}." if language.name else ""
+    ending = f"\nWrite them in {language.drafts}." if language.drafts else ""
     schema, sampling = object_of(values=list_of(TEXT)), Sampling(768, 0.7, seed=0)
     answers = teacher.finish(ask_for_json(task, case + ending, schema, sampling) for task, case in cases.values())
     return {name: found["values"] for name, found in zip(cases, answers, strict=True) if found and found["values"]}

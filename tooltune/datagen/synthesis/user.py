@@ -56,8 +56,8 @@ class ScenarioUser:
             parts.append("\n".join(["What you know:", *(f"- {line}" for line in values)]))
         if spoken:
             parts.append("\n".join(["So far:", *(_line(turn) for turn in spoken if turn.content)]))
-        if setting.language.name:
-            parts.append(f"Write in {setting.language.name}, but spell names and ids as they are given.")
+        if setting.language.drafts:
+            parts.append(f"Write in {setting.language.drafts}, but spell names and ids as they are given.")
         elif setting.seeds.messages:
             parts.append("Write in the language of the real users.")
         # A user who has read the rules speaks of them.

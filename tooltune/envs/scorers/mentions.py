@@ -24,6 +24,12 @@ _MONTH_NAMES = [
 ]
 _MONTHS = {name: number for number, names in enumerate(_MONTH_NAMES, 1) for name in names.split()}
 _MONTH = rf"(?P<month>{'|'.join(sorted(_MONTHS, key=len, reverse=True))})\b"
+# Chinese, Japanese and Korean go on after an address with no space.
+_ASIAN = r"\u3000-\u30ff\u3400-\u9fff\uac00-\ud7af\uff00-\uffef"
+_LETTER = rf"[^\W{_ASIAN}]"
+_LINK = rf"https?://[^\s<>\"')\]{_ASIAN}]*(?:{_LETTER}|/)"
+_LABEL = rf"(?:{_LETTER}|-)+"
+_EMAIL = rf"(?<!{_LETTER}|[.+-])(?:{_LETTER}|[.+-]){{1,64}}@{_LABEL}(?:\.{_LABEL})+"
 _DAY = r"(?P<day>[0-3]?\d)(?:st|nd|rd|th|er|º)?"
 _YEAR = r"(?:\.?,?\s(?:de\s)?(?P<year>(?:19|20)\d\d)\b)?"
 _HALF = r"(?P<half>[ap])\.?m\b"
@@ -90,7 +96,7 @@ def _number(found: re.Match[str]) -> set[Any]:
 
 # In the order in which they claim their text.
 _PATTERNS: list[tuple[Kind, str, Callable[[re.Match[str]], set[Any]]]] = [
-    ("address", r"https?://[^\s<>\"')\]]*[\w/]|(?<![\w.+-])[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+", _folded),
+    ("address", f"{_LINK}|{_EMAIL}", _folded),
     ("date", r"(?<!\d)(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:T|(?!\d))", _iso_date),
     ("date", r"(?<!\d)(?:(\d{4})\s?[年년]\s?)?(\d\d?)\s?[月월]\s?(\d\d?)\s?[日号일]", _cjk_date),
     ("date", r"(?<![\d.])(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)(?!\.?\d)", _numeric_date),
