@@ -45,7 +45,7 @@ _TEXTS_TASK = (
     'another subject. Reply with JSON: {"values": ["...", ...]}.'
 )
 UNFIT = "ask for something everyday that has nothing to do with that job"
-SMALL_TALK = "only greet the assistant, thank it or say goodbye"
+SMALL_TALK = "only greet the assistant, thank it or say goodbye, and ask for nothing"
 _MESSAGES_TASK = (
     "You make up test messages from users to an assistant. Give twenty short and different ones. "
     'Reply with JSON: {"values": ["...", ...]}.'
@@ -142,7 +142,11 @@ def made_up_texts(
     real = values_by_name(records)
     job = f"The assistant's job: {dumps(seeds.system)}"
     listed = tool_lines(list(toolbox.tools.values()))
-    cases = {aim: (_MESSAGES_TASK, f"{job}\nIts tools:\n{listed}\nThe users {aim}.") for aim in (UNFIT, SMALL_TALK)}
+    cases = {
+        UNFIT: (_MESSAGES_TASK, f"{job}\nIts tools:\n{listed}\nThe users {UNFIT}."),
+        # Shown the job, it writes real requests, and a trace that declined one would be kept.
+        SMALL_TALK: (_MESSAGES_TASK, f"The users {SMALL_TALK}."),
+    }
     for tool in toolbox.tools.values():
         for name, schema in tool.parameters.get("properties", {}).items():
             if name not in real and not choices_of(schema) and _takes_text(schema):
