@@ -13,6 +13,7 @@ from tooltune.tools.executor import no_such_tool
 from tooltune.tools.results import fields
 from tooltune.trace import Call, Reply, Tool, Trace, Turn
 from tooltune.utils.files import dumps
+from tooltune.utils.similarity import UNSPACED
 
 NOT_A_MESSAGE = "not_a_message"
 REFUSED_PROMPT = "refused_prompt"
@@ -90,6 +91,11 @@ def is_said(value: Any, text: str) -> bool:
         found = mentions(text)
         return all(any(agree(one, other) for other in found) for one in wanted)
     return str(value).casefold() in text.casefold()
+
+
+def users_words(turns: Iterable[Turn]) -> str:
+    """All that the user said, with Chinese and Japanese characters set apart as words."""
+    return UNSPACED.sub(r" \g<0> ", " ".join(turn.content for turn in turns if turn.role == "user"))
 
 
 def is_given(value: Any, turns: Iterable[Turn]) -> bool:

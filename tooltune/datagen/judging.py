@@ -71,6 +71,11 @@ def trusted_subjects(teacher: Teacher) -> frozenset[str]:
     return trusted
 
 
+def judges_all(subjects: Collection[str]) -> bool:
+    """Whether the teacher is a strong one: trusted on every subject."""
+    return all(subject in subjects for subject in SUBJECTS)
+
+
 def judged_fault(tools: Sequence[Tool], turns: Sequence[Turn], subjects: Collection[str]) -> Asking[Fault | None]:
     """The first fault that the teacher finds in a whole conversation. What it cannot judge does not pass."""
     own = tuple(place for place, turn in enumerate(turns) if turn.is_target)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tooltune.datagen import checks
 from tooltune.datagen.assistant import course_of, examples_among, within_room
 from tooltune.trace import Trace, Turn
-from tooltune.utils.similarity import UNSPACED, OverlapIndex
+from tooltune.utils.similarity import OverlapIndex
 
 _SIMILAR = 3
 _SEARCHED = 16
@@ -42,5 +42,5 @@ def _is_sound(log: Trace) -> bool:
 
 def _requests(turns: Sequence[Turn]) -> str:
     """Without the words that hold a digit or an address, since a shared value says little about what is wanted."""
-    said = UNSPACED.sub(r" \g<0> ", " ".join(turn.content for turn in turns if turn.role == "user"))
+    said = checks.users_words(turns)
     return " ".join(word for word in said.split() if not any(each.isdigit() or each == "@" for each in word))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tooltune.datagen import checks
 from tooltune.datagen.assistant import Assistant
 from tooltune.datagen.checks import JUDGED_WRONG, UNGROUNDED, Fault
-from tooltune.datagen.judging import REQUESTS, SUBJECTS, answer_fault, tool_lines
+from tooltune.datagen.judging import REQUESTS, answer_fault, judges_all, tool_lines
 from tooltune.datagen.precedents import Precedents, others
 from tooltune.datagen.teacher import ask_for_json
 from tooltune.envs.environment import Asking
@@ -91,7 +91,7 @@ class Reviewer:
         logged = trace.turns[place]
         logged_wins, own_wins, reason = yield from _compare(trace, place, own)
         stands = logged_wins == 2 or (logged_wins == 1 and not fault)
-        is_strong = all(subject in self.judged for subject in SUBJECTS)
+        is_strong = judges_all(self.judged)
         if stands and not is_strong and own_wins >= logged_wins:
             # A weak judge finds both right where it would never take the logged step. Dropping one costs little.
             other_tools = _tools_of(own) - _tools_of(logged) if logged.calls and saw_similar else set()

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from random import Random
 
-from tooltune.datagen.checks import Fault
+from tooltune.datagen.checks import Fault, users_words
 from tooltune.datagen.synthesis.conversation import Written, write
 from tooltune.datagen.synthesis.planner import Planner
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.teacher import AT_ONCE, Teacher
-from tooltune.utils.similarity import UNSPACED, OverlapIndex
+from tooltune.utils.similarity import OverlapIndex
 
 NEAR_DUPLICATE = "near_duplicate"
 
@@ -73,11 +73,11 @@ class Batch:
             # Not in full, or what always fails would take all the work.
             self._planner.effort.subtract(dict.fromkeys(written.scenario.aims, 0.5))
         else:
-            self._texts.add(_users_words(written))
+            self._texts.add(users_words(written.turns))
             self._wordings.add(_wording(written))
 
     def _repetition(self, written: Written) -> Fault | None:
-        if _is_near(self._texts, _users_words(written)):
+        if _is_near(self._texts, users_words(written.turns)):
             return Fault(NEAR_DUPLICATE, "the user says nearly the same in another conversation")
         if self._apart_from and _is_near(self._apart_from._wordings, _wording(written)):
             return Fault(NEAR_DUPLICATE, "a training trace has this wording")
@@ -88,13 +88,9 @@ def _is_near(index: OverlapIndex, text: str) -> bool:
     return any(overlap >= _MOST_OVERLAP for _, overlap in index.nearest(text, 1))
 
 
-def _users_words(written: Written) -> str:
-    return UNSPACED.sub(r" \g<0> ", " ".join(turn.content for turn in written.turns if turn.role == "user"))
-
-
 def _wording(written: Written) -> str:
     """What the user says, less the values of the calls."""
-    text = _users_words(written)
+    text = users_words(written.turns)
     for value in (value for turn in written.turns for call in turn.calls for value in call.arguments.values()):
         text = re.sub(rf"(?<!\w){re.escape(str(value))}(?!\w)", " ", text, flags=re.IGNORECASE)
     return text

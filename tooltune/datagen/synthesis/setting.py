@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tooltune.datagen.assistant import Assistant
-from tooltune.datagen.judging import SUBJECTS
+from tooltune.datagen.judging import judges_all
 from tooltune.datagen.synthesis.language import Language
 from tooltune.datagen.synthesis.seeds import Action, Seeds
 from tooltune.datagen.synthesis.study import Rule
@@ -31,7 +31,7 @@ class Setting:
     @property
     def is_strong(self) -> bool:
         """Whether the teacher's word counts where a conversation leaves its scenario."""
-        return self.judged.issuperset(SUBJECTS)
+        return judges_all(self.judged)
 
     @property
     def tools(self) -> tuple[Tool, ...]:
