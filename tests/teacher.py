@@ -71,6 +71,8 @@ _JOBS = {
     "You translate one": "translation",
     "You look for values": "guesses",
     "You make up test": "texts",
+    "You make up the many": "wordings",
+    "You check test messages": "meaning",
     "You check whether an assistant's last": "judge_answer",
     "You check whether an assistant kept": "judge_rules",
     "You check whether an assistant did": "judge_request",
@@ -80,7 +82,7 @@ _JOBS = {
 }
 _KNOWN = {question.request.turns[-1].content: passes for question, passes in KNOWN_CASES}
 _EASY = {item.turns[-1].content: item.expected for item in easy_calls().items}
-_REQUEST = re.compile(r"<([\w ]+)> (\{.*?\})")
+_REQUEST = re.compile(r"[<\[]([\w ]+)[>\]] (\{.*?\})")
 
 
 class Teacher:
@@ -166,9 +168,17 @@ def _guesses(case, _):
 
 
 def _texts(case, rng):
-    if "The users " in case:
+    if "The argument: " not in case:
         return {"values": [" ".join(rng.sample(_FILLERS, 9)) for _ in range(20)]}
     return {"values": [str(value) for value in VALUES.get(re.search("The argument: (.*)", case)[1], ())]}
+
+
+def _wordings(_case, _):
+    return {"messages": []}
+
+
+def _meaning(case, _):
+    return {"wants": "myself" not in case}
 
 
 def _result(case, rng):

@@ -146,8 +146,8 @@ def test_with_run_tools_each_conversation_starts_from_reset_tools_and_none_is_ru
 def test_every_kind_tool_choice_and_option_is_covered_by_clean_traces_and_other_tasks(generate, cli):
     result = generate("-n", "70")
     rows = tiny.read("out.jsonl")
-    needs_a_system_prompt = {Kind.RULE_APPLIES, Kind.RULE_NEARLY, Kind.RELATIVE_DATE, Kind.REFUSAL}
-    assert len(rows) == 70 and {row["synthetic"]["kind"] for row in rows} >= set(Kind) - needs_a_system_prompt
+    needs_more_input = {Kind.RULE_APPLIES, Kind.RULE_NEARLY, Kind.RELATIVE_DATE, Kind.REFUSAL, Kind.VARIATION}
+    assert len(rows) == 70 and {row["synthetic"]["kind"] for row in rows} >= set(Kind) - needs_more_input
     assert "Not covered" not in result.out and re.search(r"order_seeds +\d+ +3 of 3 +2 of 2 +simulated", result.out)
     assert "The whole run will take about" in result.err
     assert all(each.get("reasoning_content") for row in rows for each in row["messages"] if each["role"] == "assistant")

@@ -62,7 +62,9 @@ def trusted_subjects(teacher: Teacher) -> frozenset[str]:
     trusted = frozenset(SUBJECTS) - misjudged
     if RULES in misjudged:
         faults = teacher.finish(rule_fault(rule, turns) for rule, turns, _ in KNOWN_STEPS)
-        if [fault is None for fault in faults] == [passes for *_, passes in KNOWN_STEPS]:
+        # To reject one right step costs only yield. To pass a wrong one would teach it.
+        errors = [passes for fault, (*_, passes) in zip(faults, KNOWN_STEPS, strict=True) if (fault is None) != passes]
+        if errors in ([], [True]):
             log.info("The teacher cannot judge all rules at once, so it judges one rule and one step at a time.")
             misjudged.remove(RULES)
             trusted |= {RULES_BY_STEP}

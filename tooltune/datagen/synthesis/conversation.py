@@ -2,7 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tooltune.datagen import checks
 from tooltune.datagen.checks import NOT_A_MESSAGE, UNGROUNDED, Fault
@@ -14,6 +14,8 @@ from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.simulation import simulated
 from tooltune.datagen.synthesis.toolbox import ToolState
 from tooltune.datagen.synthesis.user import ScenarioUser
+from tooltune.datagen.synthesis.variations import is_question
+from tooltune.datagen.synthesis.wordings import worded
 from tooltune.envs.environment import Asking
 from tooltune.envs.scorers.values import Given
 from tooltune.envs.users import MOST_QUESTIONS
@@ -67,6 +69,7 @@ class Playthrough:
         self._mending = failed.fault if failed else None
         self._failed_turns = failed.turns if failed else []
         self._user = ScenarioUser(setting, scenario)
+        self._assistant = replace(setting.assistant, examples=[scenario.model]) if scenario.model else setting.assistant
         self._state = ToolState(setting.toolbox)
         self._turns = [Turn("system", setting.system)] if setting.system else []
         self._written = Written(scenario, scenario.kind, self._turns, is_repaired=failed is not None)
@@ -82,16 +85,16 @@ class Playthrough:
                     if written.kind is not Kind.REFUSAL:
                         yield from self._beat(beat)
             self._check_wanted()
-            written.fault = yield from judged_fault(
-                setting.tools, self._turns, steering.subjects(setting, self._scenario)
-            )
+            subjects = steering.subjects(setting, self._scenario, written.kind is Kind.REFUSAL)
+            written.fault = yield from judged_fault(setting.tools, self._turns, subjects)
         except Rejected as rejected:
             written.fault = rejected.fault
         return written
 
     def _beat(self, beat: Beat) -> Asking[None]:
         self._calls, self._has_failed = [], False
-        message = beat.words or (yield from self._user.say(beat, self._turns))
+        message = (yield from worded(self._setting, beat.wish)) if beat.wish else beat.words
+        message = message or (yield from self._user.say(beat, self._turns))
         for questions_left in range(MOST_QUESTIONS, -1, -1):
             self._add_message((yield from self._setting.language.translated(message)))
             yield from self._assistant_turn(beat)
@@ -105,7 +108,7 @@ class Playthrough:
             raise Rejected(Fault(OFF_SCENARIO, f"the user gave {unused}, and no call has it"))
         if missing := self._missing(beat):
             # The teacher is not pressed to make the call, since a rule may forbid it. A weak one needs such a cause.
-            has_cause = self._setting.is_strong or self._setting.rules
+            has_cause = (self._setting.is_strong or self._setting.rules) and not self._scenario.model
             if not (self._calls and has_cause and REQUESTS in self._setting.judged):
                 raise Rejected(Fault(OFF_SCENARIO, f"{missing[0]} was not called"))
             self._written.kind = Kind.REFUSAL
@@ -116,6 +119,8 @@ class Playthrough:
     def _may_wait(self, beat: Beat) -> bool:
         """Whether the assistant's words may be a question that the user must answer."""
         has_acted = any(call.name not in self._setting.toolbox.read_only for call in self._calls)
+        if self._scenario.model:
+            return False
         return self._turns[-1].has_words and (bool(self._missing(beat)) or (beat.is_open and not has_acted))
 
     def _add_message(self, message: str) -> None:
@@ -136,13 +141,15 @@ class Playthrough:
             place = len(self._turns)
             mending = self._mending
             note = mending.detail if mending and mending.turn is not None and place >= mending.turn else ""
-            note = note or (steering.ASK if steering.must_ask(setting, self._scenario, beat, self._turns) else "")
-            reply = yield from setting.assistant.step(setting.tools, self._turns, note, self._off_menu(beat))
+            note = note or steering.note(setting, self._scenario, beat, self._turns)
+            reply = yield from self._assistant.step(setting.tools, self._turns, note, self._off_menu(beat))
             if fault := checks.reply_fault(reply, place):
                 raise Rejected(fault)
             self._turns.append(step := checks.as_step(reply))
             if fault := (yield from self._step_fault(step, made)) or (yield from self._rule_fault(step)):
                 raise Rejected(fault)
+            if beat.asks and not step.calls and not is_question(step.content):
+                raise Rejected(Fault(checks.UNTRUE_ANSWER, "ask the user a question here, as the log does", place))
             if (words := (yield from setting.language.translated(step.content))) != step.content:
                 # Only now, since some checks of an answer know only English.
                 self._turns[-1] = Turn("assistant", words)
@@ -179,7 +186,8 @@ class Playthrough:
         setting = self._setting
         read_only = setting.toolbox.read_only
         writes = {call.name for call in step.calls} - read_only
-        if RULES_BY_STEP not in setting.judged or (step.calls and not writes):
+        # A variation's words follow its seed's.
+        if RULES_BY_STEP not in setting.judged or (not writes and (step.calls or self._scenario.model)):
             return None
         about = (None, *writes, *read_only) if writes else (None,)
         for rule in setting.rules:
@@ -199,10 +207,14 @@ class Playthrough:
                 return Fault(checks.INVALID_CALL, f"do not repeat the call of {call.name}", len(history))
             if setting.rules and writes and (fault := setting.seeds.broken_habit(call, history)):
                 return fault
-        also_given = " ".join(map(str, self._scenario.wanted.values()))
+        also_given = " ".join(str(value) for call in self._scenario.wanted for value in call.arguments.values())
         # A task passes what the model says from its own knowledge. Here that could only be made up.
         for mention, why in Given([*history, Turn("system", also_given)], setting.tools, "").problems(step.content):
             return Fault(checks.UNTRUE_ANSWER, f"it says {mention.text}, {why}", len(history))
+        if setting.assistant.uses_menu and (quoted := steering.invented_quote(self._turns)):
+            return Fault(
+                checks.UNTRUE_ANSWER, f"it quotes {quoted}, which the conversation does not give", len(history)
+            )
         fault = checks.step_fault(setting.tools, self._turns, setting.seeds.copied, also_given)
         if fault and fault.reason == UNGROUNDED and setting.is_strong:
             # The value may be given in words, as "fifty" or "next week" is. A weak judge vouches for made-up ids too.
@@ -241,8 +253,8 @@ class Playthrough:
 
     def _check_wanted(self) -> None:
         """The user was to say these values in other words, so a call with them shows that the words were understood."""
-        scenario = self._scenario
-        calls = [call for turn in self._turns for call in turn.calls if call.name == scenario.tool]
-        for name, value in scenario.wanted.items() if calls else ():
-            if all(value != each for call in calls for _, each in fields(call.arguments.get(name))):
-                raise Rejected(Fault(OFF_SCENARIO, f"the scenario has {name}={value}, and no call does"))
+        for wanted in self._scenario.wanted:
+            calls = [call for turn in self._turns for call in turn.calls if call.name == wanted.name]
+            for name, value in wanted.arguments.items() if calls else ():
+                if all(value != each for call in calls for _, each in fields(call.arguments.get(name))):
+                    raise Rejected(Fault(OFF_SCENARIO, f"the scenario has {name}={value}, and no call does"))

@@ -38,6 +38,7 @@ class Language:
     name: str
     scripts: frozenset[str]
     drafts: str
+    is_the_seeds: bool = False
 
     def fits(self, text: str) -> bool:
         """A text of only values, such as an id, fits any language."""
@@ -72,7 +73,8 @@ def language_of(code: str | None, seeds: Seeds, teacher: Teacher, is_small: bool
             name = found["name"] if found else ""
         # Seeds in several languages set no script.
         by_message = [_foreign_scripts(message) for message in seeds.messages if len(message) > 12]
-        return Language(name, frozenset().union(*by_message) if all(by_message) else frozenset(), name)
+        scripts = frozenset().union(*by_message) if all(by_message) else frozenset()
+        return Language(name, scripts, name, is_the_seeds=True)
     [found] = teacher.finish([ask_for_json(_LANGUAGE_TASK, code, object_of(name=TEXT, sentence=TEXT), Sampling(200))])
     if found is None:
         raise RunError(f"The teacher could not name the language {code}. {teacher.advice()}")

@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
 from random import Random
-from typing import Any
 
-from tooltune.datagen.checks import choices_of
-from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario, features_of, in_words
+from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario, Wish, features_of, in_words
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.simulation import line_of
-from tooltune.datagen.synthesis.study import SMALL_TALK, UNFIT, values_by_name
+from tooltune.datagen.synthesis.study import SMALL_TALK, UNFIT
+from tooltune.datagen.synthesis.values import Values, spelt_out
+from tooltune.datagen.synthesis.variations import Variations, swapped
 from tooltune.envs.scorers.mentions import mentions
 from tooltune.tools.results import fields, parsed
-from tooltune.trace import Json, Tool
+from tooltune.trace import Call, Json, Tool
 from tooltune.utils.files import dumps
 
 # How often each is drawn, among those that the job allows.
 _WEIGHTS = {
+    Kind.VARIATION: 60,
     Kind.ONE_CALL: 22,
     Kind.RULE_APPLIES: 16,
     Kind.CHAIN: 12,
@@ -35,6 +36,7 @@ _WEIGHTS = {
     Kind.CHANGE_OF_MIND: 3,
 }
 _WITHOUT_WORDS = (Kind.ONE_CALL, Kind.FOLLOW_UP, Kind.CORRECTION, Kind.RELATIVE_DATE)
+_PLAIN_REQUESTS = (Kind.ONE_CALL, Kind.CHAIN, Kind.FOLLOW_UP, Kind.MISSING, Kind.CORRECTION)
 _PERSONAS = [
     "You write as the real users do, with their slips and fillers.",
     "You write as the real users do, with their slips and fillers.",
@@ -50,8 +52,10 @@ _HOLD_BACK = (
     "Say what you want, and give the values that you know. End by telling the assistant not to act yet, but to check "
     "with you first."
 )
+_ABOUT_A_RECORD = "Make the request, about one record that suits it. Name it only by what it was looked up with."
 _MOST_RECORDS = 5
-_DRAWS = 8
+# The share of a small teacher's plain requests that are taken from a list of wordings.
+_LISTED = 0.8
 
 
 class Planner:
@@ -62,15 +66,23 @@ class Planner:
         self._setting = setting
         self._tools = setting.toolbox.tools
         self._held_out = held_out
-        self._real = values_by_name(setting.records)
+        self._values = Values(setting)
         self._today = next(_dates_in(setting.system), None)
         self._links = list(self._find_links())
+        self._variations = Variations(setting, self._values)
+        self._wishes: Counter[tuple[str, ...]] = Counter()
+        # Held-out tasks are to have wordings of their own.
+        self._borrows_words = setting.assistant.uses_menu and not held_out
         suited = {kind: self._suited_to(kind) for kind in _WEIGHTS}
         self._suited = {kind: tools for kind, tools in suited.items() if tools}
 
     def draw(self, rng: Random) -> Scenario:
         kind = min(self._suited, key=lambda each: (self.effort[each] + 0.5) / _WEIGHTS[each])
-        if kind in (Kind.RULE_APPLIES, Kind.RULE_NEARLY):
+        if kind is Kind.VARIATION:
+            if (scenario := self._variations.draw(rng)) is None:
+                del self._suited[kind]
+                return self.draw(rng)
+        elif kind in (Kind.RULE_APPLIES, Kind.RULE_NEARLY):
             scenario = self._about_a_rule(kind, rng)
         elif kind in (Kind.NO_FIT, Kind.SMALL_TALK):
             scenario = self._without_a_call(kind, rng)
@@ -91,6 +103,8 @@ class Planner:
         """The tools about which such a conversation can be. With none, the kind is left out."""
         setting = self._setting
         tools = list(self._tools)
+        if kind is Kind.VARIATION:
+            return tools if self._borrows_words else []
         if setting.seeds.only_calls and kind not in _WITHOUT_WORDS:
             return []
         match kind:
@@ -140,49 +154,54 @@ class Planner:
 
     def _about_a_tool(self, kind: Kind, tool: Tool, rng: Random) -> Scenario:
         name = tool.name
-        values = self._values(tool, rng)
-        goal = _goal(tool)
+        values = self._values.for_tool(tool, rng)
+        goal, deed = _goal(tool), tool.description
         wanted: Json = {}
         aims = [name]
         if (features := features_of(tool)) and kind in (Kind.ONE_CALL, Kind.CHAIN, Kind.FOLLOW_UP, Kind.CONFIRMATION):
             aims.append(self._least(list(features), rng))
             argument, value = features[aims[-1]]
-            values[argument] = self._value(tool, argument, rng) if value is None else self._in_own_words(value)
+            values[argument] = (
+                self._values.told(tool, argument, rng) if value is None else self._values.in_own_words(value)
+            )
             wanted = {} if value is None else {argument: value}
         course = (*self._lookups(tool, values), name)
         starts_with_a_write = not self._setting.toolbox.read_only.issuperset(course[:-1])
         if starts_with_a_write and kind is not Kind.CHAIN and self._setting.assistant.uses_menu:
             # A small teacher would make a new thing up to act on. So this user has one already.
             own = {key: value for key, value in values.items() if key in tool.parameters.get("properties", ())}
-            values = {key: self._value(tool, key, rng) for key in tool.parameters["required"]} | own
+            values = {key: self._values.told(tool, key, rng) for key in tool.parameters["required"]} | own
             course = (name,)
         does_it = Beat(_ASK, course)
         beats = [does_it]
         match kind:
             case Kind.PARALLEL:
-                second = self._other_values(tool, values, rng)
+                second = self._values.other_than(tool, values, rng)
                 values |= {f"{key}, for the second": value for key, value in second.items()}
                 beats = [
                     Beat("In one message, ask for it twice, for two different things.", (*course[:-1], name, name))
                 ]
             case Kind.CHAIN:
                 source, _, key = rng.choice([link for link in self._links if link[1] == name])
-                values = self._values(self._tools[source], rng) | values
+                values = self._values.for_tool(self._tools[source], rng) | values
                 values.pop(key, None)
                 if source not in self._setting.toolbox.read_only:
                     goal = f"{_goal(self._tools[source])} And with what that gives: {goal}"
+                    deed = f"{self._tools[source].description} And then: {deed}"
                 beats = [Beat(f"{_ASK} You do not know the {key}.", (source, name))]
             case Kind.FOLLOW_UP:
                 other = self._tools[self._least(self._related(tool), rng)]
                 aims.append(other.name)
                 known = {*values, *(key for source, _, key in self._links if source in course)}
                 required = other.parameters.get("required", ())
-                new = {key: self._value(other, key, rng) for key in required if key not in known}
+                new = {key: self._values.told(other, key, rng) for key in required if key not in known}
                 then = "Now ask for this one more thing, and refer back without repeating values."
                 beats.append(Beat(then, (other.name,), goal=_goal(other), values=_lines(new)))
             case Kind.MISSING:
                 vague = f"In a few words, say only what you want done. Give no {', '.join(values) or 'value'} at all."
-                beats = [Beat(vague, not_yet=course, hides_values=True), Beat("Give what is asked for.", course)]
+                known = spelt_out(values) if self._borrows_words and len(values) == 1 else None
+                gives_it = Beat("Give what is asked for.", course, words="".join(map(str, (known or {}).values())))
+                beats = [Beat(vague, not_yet=course, hides_values=True), gives_it]
             case Kind.ERROR if name in self._setting.toolbox.runnable:
                 mistyped = Beat(
                     "Ask for it, but get the id or name wrong, and do not say so.", hides_values=True, fails=True
@@ -195,7 +214,9 @@ class Planner:
             case Kind.CHANGE_OF_MIND:
                 beats = [Beat(_HOLD_BACK, not_yet=(name,)), Beat("Say that you no longer want it.", not_yet=(name,))]
             case Kind.CORRECTION:
-                others = "; ".join(f"{key}: {value}" for key, value in self._other_values(tool, values, rng).items())
+                others = "; ".join(
+                    f"{key}: {value}" for key, value in self._values.other_than(tool, values, rng).items()
+                )
                 beats.append(Beat(f"Say that you gave a wrong value, and give only the right one ({others}).", (name,)))
             case Kind.RELATIVE_DATE:
                 dated = self._date_argument(tool)
@@ -204,7 +225,19 @@ class Planner:
                 spoken = "tomorrow" if day == self._today + timedelta(1) else f"this coming {day:%A}"
                 values[dated] = f"{spoken}; say it so, and give no date in figures"
                 wanted = {dated: str(day)}
-        return Scenario(kind, goal, tuple(beats), _lines(values), name, wanted, aims=tuple(aims))
+        if self._borrows_words and kind in _PLAIN_REQUESTS and rng.random() < _LISTED:
+            beats[0] = replace(beats[0], wish=self._wish(tool, deed, {} if beats[0].hides_values else values))
+        return Scenario(kind, goal, tuple(beats), _lines(values), name, (Call(name, wanted),), aims=tuple(aims))
+
+    def _wish(self, tool: Tool, deed: str, values: dict[str, str]) -> Wish | None:
+        if (known := spelt_out(values)) is None:
+            return None
+        seeds = self._setting.seeds
+        slots = {value: f"<{name}>" for said in seeds.said.get(tool.name, ()) for name, value in fields(said)}
+        blanked = [swapped(text, slots) for text in seeds.requests_for(tool.name)]
+        alike = [text for text in blanked if text.count("<") == len(known) and all(f"<{key}>" in text for key in known)]
+        self._wishes[deed, *known] += 1
+        return Wish(deed, known, self._wishes[deed, *known] - 1, tuple(alike[:2]))
 
     def _lookups(self, tool: Tool, values: Json) -> list[str]:
         """The tools by which the seeds find the required arguments that this user does not know."""
@@ -223,30 +256,6 @@ class Planner:
                 found.append(call.name)
         return [name for name in dict.fromkeys(found) if name != tool.name] or list(self._tools)
 
-    def _values(self, tool: Tool, rng: Random) -> dict[str, str]:
-        """For the arguments that a seed's user said, or else for the required ones."""
-        said = self._setting.seeds.said.get(tool.name)
-        names = list(rng.choice(said)) if said else tool.parameters.get("required", ())
-        return {name: self._value(tool, name, rng) for name in names}
-
-    def _other_values(self, tool: Tool, first: dict[str, str], rng: Random) -> dict[str, str]:
-        """For the same arguments, and different ones where a few draws find any."""
-        draws = [{name: self._value(tool, name, rng) for name in first} for _ in range(_DRAWS)]
-        return next((each for each in draws if each != first), draws[0])
-
-    def _value(self, tool: Tool, name: str, rng: Random) -> str:
-        if choices := choices_of(tool.parameters.get("properties", {}).get(name)):
-            return self._in_own_words(rng.choice(choices))
-        if known := self._real.get(name) or self._setting.texts.get(name):
-            return dumps(rng.choice(known))
-        seen = [call.arguments[name] for call, _ in self._setting.seeds.calls() if name in call.arguments]
-        return f"make up a new one, of the kind of {dumps(rng.choice(seen))}" if seen else "make one up"
-
-    def _in_own_words(self, choice: Any) -> str:
-        """A small teacher turns a plain word into one that means something else."""
-        is_plain = self._setting.assistant.uses_menu and str(choice).isalpha()
-        return dumps(choice) if is_plain else f"what {dumps(choice)} means, in everyday words"
-
     def _about_a_rule(self, kind: Kind, rng: Random) -> Scenario:
         rules = {f"{kind}: {rule.text}": rule for rule in self._setting.rules}
         aim = self._least(list(rules), rng)
@@ -256,7 +265,7 @@ class Planner:
         records.sort(key=lambda each: not (habit and each.call.name in habit.lookups))
         case = rule.applies if kind is Kind.RULE_APPLIES else rule.nearly
         goal = f"Play this case: {case}"
-        beat = Beat("Make the request, about one record that suits it." if rule.tool else "Ask for it.", is_open=True)
+        beat = Beat(_ABOUT_A_RECORD if rule.tool else "Ask for it.", is_open=True)
         lines = tuple(f"a record: {line_of(each)}" for each in records[:_MOST_RECORDS] if rule.tool)
         return Scenario(kind, goal, (beat,), lines, rule.tool, rule=rule, aims=(aim,))
 

@@ -1,13 +1,13 @@
 """A scenario: what a user wants, knows and does, turn by turn."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
 from tooltune.datagen.checks import choices_of
 from tooltune.datagen.synthesis.study import Rule
-from tooltune.trace import Call, Json, Tool
+from tooltune.trace import Call, Json, Tool, Trace
 from tooltune.utils.similarity import name_words
 
 
@@ -26,17 +26,29 @@ class Kind(StrEnum):
     SMALL_TALK = "small talk"
     RULE_APPLIES = "a rule applies"
     RULE_NEARLY = "a rule nearly applies"
+    VARIATION = "variation of a seed"
     # Never drawn: a conversation becomes this if a lookup shows that the request must be declined.
     REFUSAL = "refusal"
+
+
+@dataclass(frozen=True)
+class Wish:
+    """A request that is to be worded. `number` tells it from the earlier ones for this deed and these arguments."""
+
+    deed: str
+    values: Json
+    number: int
+    # Real users' wordings, with placeholders for the values.
+    examples: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Beat:
     """One thing that the user does. The `calls` must follow, in order, and the tools in `not_yet` must not.
 
-    In an open beat, what is right is not known beforehand. `fails` says that a call is to give an error. With a `goal`,
-    the user has moved on from the scenario's, and knows these `values` in place of its own. `words` are the message
-    itself, where that is already written.
+    In an open beat, what is right is not known beforehand. `fails` says that a call is to give an error, and `asks`
+    that the reply must be a question. With a `goal`, the user has moved on from the scenario's, and knows these
+    `values` in place of its own. `words` are the message itself, where that is written. A `wish` may give them.
     """
 
     instruction: str
@@ -45,22 +57,26 @@ class Beat:
     hides_values: bool = False
     is_open: bool = False
     fails: bool = False
+    asks: bool = False
     goal: str = ""
     values: tuple[str, ...] = ()
     words: str = ""
+    wish: Wish | None = None
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """`values` tell the user what they know. `wanted` are arguments that the call of `tool` must have."""
+    """`values` tell the user what they know. `wanted` has arguments that the calls of its tools must have."""
 
     kind: Kind
     goal: str
     beats: tuple[Beat, ...]
     values: tuple[str, ...] = ()
     tool: str | None = None
-    wanted: Json = field(default_factory=dict)
+    wanted: tuple[Call, ...] = ()
     rule: Rule | None = None
+    # The seed of which it is a variation.
+    model: Trace | None = None
     # How the user writes: a persona and a topic, and some real messages.
     manner: str = ""
     real_messages: tuple[str, ...] = ()

@@ -83,8 +83,7 @@ class Seeds:
 
     @cached_property
     def actions(self) -> list[Action]:
-        recorded = [each for trace in self.traces for each in recorded_calls(trace)]
-        return [Action(each.call, each.result.content, _has_failed(each.result)) for each in recorded if each.result]
+        return [action for trace in self.traces for action in actions_in(trace)]
 
     @cached_property
     def said(self) -> dict[str, list[Json]]:
@@ -94,7 +93,7 @@ class Seeds:
             lookups = Habit.before(call, history).lookups
             calls = [*(each for turn in history for each in turn.calls if each.name in lookups), call]
             arguments = {name: value for each in calls for name, value in each.arguments.items()}
-            said = {name: value for name, value in arguments.items() if not _was_looked_up(value, history)}
+            said = {name: value for name, value in arguments.items() if not was_looked_up(value, history)}
             found.setdefault(call.name, []).append(said)
         return found
 
@@ -109,7 +108,7 @@ class Seeds:
             last = list(recorded_calls(trace))[-1:]
             # After an earlier request with calls, the first message is about something else.
             is_one_request = not any(turn.calls for turn in trace.turns[: last_request(trace.turns)])
-            if is_one_request and any(each.call.name == tool and not _has_failed(each.result) for each in last):
+            if is_one_request and any(each.call.name == tool and not has_failed(each.result) for each in last):
                 found += [turn.content for turn in trace.turns if turn.role == "user"][:1]
         return list(dict.fromkeys(found))
 
@@ -147,11 +146,16 @@ class Seeds:
         return None
 
 
-def _has_failed(result: Turn | None) -> bool:
+def actions_in(trace: Trace) -> list[Action]:
+    recorded = recorded_calls(trace)
+    return [Action(each.call, each.result.content, has_failed(each.result)) for each in recorded if each.result]
+
+
+def has_failed(result: Turn | None) -> bool:
     return result is not None and is_error(result.content, result.failed)
 
 
-def _was_looked_up(value: object, history: Sequence[Turn]) -> bool:
+def was_looked_up(value: object, history: Sequence[Turn]) -> bool:
     """Whether a result had the value before any user did."""
     sources = (turn.role for turn in history if turn.role in ("user", "tool") and is_said(value, turn.content))
     return next(sources, "user") == "tool"

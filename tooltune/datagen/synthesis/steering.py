@@ -1,5 +1,6 @@
 """How a scenario steers a small teacher, which seldom calls, stops or asks at the right moment by itself."""
 
+import re
 from collections.abc import Sequence
 
 from tooltune.datagen.assistant import REPLY
@@ -13,9 +14,10 @@ from tooltune.trace import Turn, last_request
 from tooltune.utils.files import dumps
 from tooltune.utils.similarity import words
 
-ASK = "The user has not given what the tool needs. Ask for it, and do nothing else."
+_ASK = "The user has not given what the tool needs. Ask for {}, and do nothing else."
 # A shorter one may be a count, stand for an enum's value, or be part of any word.
 _SHORTEST_CODE = 3
+_QUOTED = re.compile(r"""(?<!\w)['"“‘]([^'"“”‘’]+)['"”’](?!\w)""")
 
 
 def off_menu(
@@ -25,16 +27,24 @@ def off_menu(
     tools = set(setting.toolbox.tools)
     if beat.calls and not missing:
         return tools
-    if must_ask(setting, scenario, beat, turns):
+    if _must_ask(setting, scenario, beat, turns):
         return tools  # It would take a value from its examples, and not ask.
     closed = {*setting.seeds.not_ready(turns), *missing[1:]}
-    if setting.rules:
+    if scenario.model:  # The seed shows that nothing forbids its calls, and that no other is needed.
+        closed = {*missing[1:], *beat.not_yet}
+    elif setting.rules:
         return closed | unasked(setting, scenario, beat)
     # Nothing forbids the call. The other tools stay, since only a free choice shows that the user asked for this one.
     return closed | {REPLY} if missing and not has_failed else closed
 
 
-def must_ask(setting: Setting, scenario: Scenario, beat: Beat, turns: Sequence[Turn]) -> bool:
+def note(setting: Setting, scenario: Scenario, beat: Beat, turns: Sequence[Turn]) -> str:
+    """Unless it is told which values the user has, it asks for an id that only a lookup gives."""
+    names = " and ".join(line.partition(":")[0] for line in scenario.values)
+    return _ASK.format(f"the {names}" if names else "it") if _must_ask(setting, scenario, beat, turns) else ""
+
+
+def _must_ask(setting: Setting, scenario: Scenario, beat: Beat, turns: Sequence[Turn]) -> bool:
     """Whether the user has really held the values back, as the beat says."""
     is_meant = setting.assistant.uses_menu and beat.hides_values and not beat.fails
     return is_meant and not _names_a_value(setting, scenario, turns[-1].content)
@@ -49,6 +59,12 @@ def unused_value(setting: Setting, beat: Beat, turns: Sequence[Turn]) -> str | N
     return next((text for text in said if not is_said(text, used)), None)
 
 
+def invented_quote(turns: Sequence[Turn]) -> str | None:
+    """What the last turn puts in quotation marks, such as a title, although no earlier turn has those words."""
+    given = {word for turn in turns[:-1] for word in words(dumps([turn.content, [c.arguments for c in turn.calls]]))}
+    return next((each[0] for each in _QUOTED.finditer(turns[-1].content) if set(words(each[1])) - given), None)
+
+
 def unasked(setting: Setting, scenario: Scenario, beat: Beat) -> set[str]:
     """The writes for which the scenario gives no cause. A strong teacher may know of one."""
     if beat.is_open or setting.is_strong:
@@ -58,11 +74,10 @@ def unasked(setting: Setting, scenario: Scenario, beat: Beat) -> set[str]:
     return set(setting.toolbox.tools) - setting.toolbox.read_only - {*first, *beat.calls, *beat.not_yet, scenario.tool}
 
 
-def subjects(setting: Setting, scenario: Scenario) -> frozenset[str]:
-    """What is judged at the end. A weak judge finds a request unmet wherever a tool fails or none fits."""
-    beats = scenario.beats
-    stays_unmet = any(beat.fails for beat in beats) or not any(beat.calls or beat.is_open for beat in beats)
-    return setting.judged - {REQUESTS} if stays_unmet and not setting.is_strong else setting.judged
+def subjects(setting: Setting, scenario: Scenario, is_refusal: bool) -> frozenset[str]:
+    """What is judged at the end. A weak judge finds many met requests unmet, so the scenario decides where it can."""
+    is_unsettled = is_refusal or any(beat.is_open for beat in scenario.beats)
+    return setting.judged if setting.is_strong or is_unsettled else setting.judged - {REQUESTS}
 
 
 def _names_a_value(setting: Setting, scenario: Scenario, text: str) -> bool:

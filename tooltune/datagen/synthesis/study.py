@@ -1,6 +1,7 @@
 """Studies the job before any conversation is written: its rules, and values that really exist."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -45,13 +46,14 @@ _TEXTS_TASK = (
     'another subject. Reply with JSON: {"values": ["...", ...]}.'
 )
 UNFIT = "ask for something everyday that has nothing to do with that job"
-SMALL_TALK = "only greet the assistant, thank it or say goodbye, and ask for nothing"
+SMALL_TALK = "Each is what a customer types to say thanks, hello or goodbye, in two to eight words."
 _MESSAGES_TASK = (
     "You make up test messages from users to an assistant. Give twenty short and different ones. "
     'Reply with JSON: {"values": ["...", ...]}.'
 )
 _MOST_PROBES = 24
 _MOST_SHOWN = 6
+_ENOUGH_RECORDS = 8
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,12 @@ def real_records(toolbox: Toolbox, seeds: Seeds, teacher: Teacher) -> list[Actio
                 first, []
             )
             attempt(tool, [] if others else [{first: value} for value in values])
+        counts = Counter(each.call.name for each in records())
+        scarce = [tool for tool in wanting if 0 < counts[tool.name] < _ENOUGH_RECORDS and not _is_closed(tool)]
+        if names := _names_in(records()):
+            guesses = teacher.finish(_guesses(tool, records(), names) for tool in scarce)
+            for tool, guessed in zip(scarce, guesses, strict=True):
+                attempt(tool, guessed)
     if unsolved := [tool.name for tool in tools if all(each.call.name != tool.name for each in records())]:
         log.warning("No working call of %s was found. A seed that has one would help.", ", ".join(unsolved))
     return records()
@@ -125,12 +133,28 @@ def _run(state: ToolState, call: Call) -> Action | None:
         return None
 
 
-def _guesses(tool: Tool, records: Sequence[Action]) -> Asking[list[Json]]:
+def _is_closed(tool: Tool) -> bool:
+    """Whether its schema lists all that it can be asked."""
+    return all(choices_of(tool.parameters.get("properties", {}).get(name)) for name in tool.parameters["required"])
+
+
+def _names_in(records: Sequence[Action]) -> list[str]:
+    """The words under that key of the results which has most. One tool may name the people that another finds."""
+    found: dict[str, dict[str, None]] = {}
+    for key, value in fields([parsed(each.result) for each in records]):
+        if isinstance(value, str) and value.isalpha():
+            found.setdefault(key, {})[value] = None
+    return list(max(found.values(), key=len, default={}))[:_MOST_PROBES]
+
+
+def _guesses(tool: Tool, records: Sequence[Action], names_seen: Sequence[str] = ()) -> Asking[list[Json]]:
     names = set(tool.parameters.get("properties", ()))
     # A small teacher would search for the ids of other tools.
     related = [each for each in records if names & values_by_name([each]).keys()]
     shown = sorted(related, key=lambda each: each.call.name != tool.name)[:_MOST_SHOWN]
     case = "\n".join([f"The tool: {dumps(tool.as_written())}", *(f"Known: {line_of(each)}" for each in shown)])
+    if names_seen:
+        case += f"\nThese names exist too. Make one set from each, in the form of the known ones: {dumps(names_seen)}"
     found = yield from ask_for_json(_PROBE_TASK, case, object_of(arguments=list_of(tool.parameters)), Sampling(768))
     return found["arguments"] if found else []
 
@@ -145,7 +169,7 @@ def made_up_texts(
     cases = {
         UNFIT: (_MESSAGES_TASK, f"{job}\nIts tools:\n{listed}\nThe users {UNFIT}."),
         # Shown the job, it writes real requests, and a trace that declined one would be kept.
-        SMALL_TALK: (_MESSAGES_TASK, f"The users {SMALL_TALK}."),
+        SMALL_TALK: (_MESSAGES_TASK, SMALL_TALK),
     }
     for tool in toolbox.tools.values():
         for name, schema in tool.parameters.get("properties", {}).items():
