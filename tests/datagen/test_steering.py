@@ -1,19 +1,21 @@
 """`generate` with a small teacher, whose faults are those seen in SmolLM3-3B."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
 from tests import tiny
-from tests.datagen.test_generate import RULES, calls_in, generate, names_in, of_kind, said_in  # noqa: F401
+from tests.datagen.test_generate import RULES, calls_in, generate, names_in, of_kind, order_seeds, said_in  # noqa: F401
 from tests.standins import completion
 from tests.teacher import Teacher
 from tests.tiny import calls, user
 from tooltune.data_prep.tool_lists import open_tools
+from tooltune.datagen.judging import rule_fault
 from tooltune.datagen.synthesis.scenarios import Kind
 from tooltune.datagen.synthesis.variations import swapped
-from tooltune.trace import Turn
+from tooltune.trace import Reply, Turn
 
 
 @pytest.fixture
@@ -203,6 +205,31 @@ def test_a_judge_of_rules_may_reject_one_right_step_but_pass_no_wrong_one(genera
     Path("rules.txt").write_text(RULES)
     result = generate("--system", "rules.txt", teacher=Teacher(erring), tools="orders.py", code=0 if starts else 2)
     assert ("one rule and one step at a time" in result.err) == starts
+
+
+@pytest.mark.parametrize(("forbidden", "passes"), [("what the rule forbids", False), ("cancelling kale", True)])
+def test_a_judge_that_only_copies_the_form_has_passed_nothing(forbidden, passes):
+    judging = rule_fault("Never cancel kale.", [user("Cancel 101."), calls(("cancel_order", {"order_id": 101}))])
+    next(judging)
+    form = {"forbidden": forbidden, "facts": "", "comparison": "", "verdict": "obeys"}
+    with pytest.raises(StopIteration) as ended:
+        judging.send(Reply(json.dumps(form), ()))
+    assert (ended.value.value is None) == passes
+
+
+def test_under_rules_it_cannot_decline_before_its_lookup_and_stopping_short_is_no_refusal(small):
+    def lazy(job, reply, case):
+        is_cancel = job == "menu" and "<cancel order>" in case
+        return (
+            {"action": "reply to user", "text": "I cannot."}
+            if is_cancel and "reply to user" in offered(case)
+            else reply
+        )
+
+    rows, rejects = small(lazy, ["--seeds", order_seeds()], tools="orders.py")
+    stopped = [row for row in rejects if row["detail"] == "cancel_order was not called"]
+    assert stopped and all("get_order" in names_in(row) for row in stopped if row["synthetic"]["kind"] == Kind.ONE_CALL)
+    assert not any("error" not in str(row["messages"]) for row in of_kind(rows, Kind.REFUSAL))
 
 
 def test_the_names_in_one_tools_results_lead_to_values_for_another(small):

@@ -107,8 +107,8 @@ class Playthrough:
         if unused := steering.unused_value(self._setting, beat, self._turns):
             raise Rejected(Fault(OFF_SCENARIO, f"the user gave {unused}, and no call has it"))
         if missing := self._missing(beat):
-            # The teacher is not pressed to make the call, since a rule may forbid it. A weak one needs such a cause.
-            has_cause = (self._setting.is_strong or self._setting.rules) and not self._scenario.model
+            # The teacher is not pressed to make the call, since a rule may forbid it. A weak one often just stops.
+            has_cause = self._setting.is_strong or (self._has_failed and self._setting.rules)
             if not (self._calls and has_cause and REQUESTS in self._setting.judged):
                 raise Rejected(Fault(OFF_SCENARIO, f"{missing[0]} was not called"))
             self._written.kind = Kind.REFUSAL

@@ -199,8 +199,8 @@ class Planner:
                 beats.append(Beat(then, (other.name,), goal=_goal(other), values=_lines(new)))
             case Kind.MISSING:
                 vague = f"In a few words, say only what you want done. Give no {', '.join(values) or 'value'} at all."
-                known = spelt_out(values) if self._borrows_words and len(values) == 1 else None
-                gives_it = Beat("Give what is asked for.", course, words="".join(map(str, (known or {}).values())))
+                alone = spelt_out(values) if self._borrows_words and len(values) == 1 else None
+                gives_it = Beat("Give what is asked for.", course, words="".join(map(str, (alone or {}).values())))
                 beats = [Beat(vague, not_yet=course, hides_values=True), gives_it]
             case Kind.ERROR if name in self._setting.toolbox.runnable:
                 mistyped = Beat(

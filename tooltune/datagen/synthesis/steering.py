@@ -33,9 +33,22 @@ def off_menu(
     if scenario.model:  # The seed shows that nothing forbids its calls, and that no other is needed.
         closed = {*missing[1:], *beat.not_yet}
     elif setting.rules:
-        return closed | unasked(setting, scenario, beat)
+        closed |= unasked(setting, scenario, beat)
+        return closed | {REPLY} if _must_look_up(setting, scenario, beat, turns, missing) else closed
     # Nothing forbids the call. The other tools stay, since only a free choice shows that the user asked for this one.
     return closed | {REPLY} if missing and not has_failed else closed
+
+
+def _must_look_up(
+    setting: Setting, scenario: Scenario, beat: Beat, turns: Sequence[Turn], missing: Sequence[str]
+) -> bool:
+    """Whether the request begins with a lookup. A rule may forbid what follows, but it would decline before it knew."""
+    tool = scenario.tool if beat.is_open else next(iter(missing), None)
+    habit = setting.seeds.habits.get(tool or "")
+    is_due = tool in setting.toolbox.read_only or bool(
+        habit and habit.lookups - {call.name for turn in turns for call in turn.calls}
+    )
+    return is_due and turns[-1].role == "user"
 
 
 def note(setting: Setting, scenario: Scenario, beat: Beat, turns: Sequence[Turn]) -> str:

@@ -144,7 +144,7 @@ def _names_in(records: Sequence[Action]) -> list[str]:
     for key, value in fields([parsed(each.result) for each in records]):
         if isinstance(value, str) and value.isalpha():
             found.setdefault(key, {})[value] = None
-    return list(max(found.values(), key=len, default={}))[:_MOST_PROBES]
+    return list(found[max(found, key=lambda key: len(found[key]))])[:_MOST_PROBES] if found else []
 
 
 def _guesses(tool: Tool, records: Sequence[Action], names_seen: Sequence[str] = ()) -> Asking[list[Json]]:
