@@ -71,6 +71,8 @@ _PASSWORD_IN_TEXT = re.compile(
 )
 # In prose, "the password is wrong" and "Password: at least 8 letters" give none away.
 _NO_WORD = re.compile(r"[A-Za-z].*[\d@#$%^&]|[\d@#$%^&][A-Za-z]|\d{4}")
+# "Send a new password to ada@example.org" gives only where it goes.
+_SENT_TO_AN_ADDRESS = re.compile(r"(?:sen[dt]|forward)(?: \w+){0,3} pass\w+ to \W*[\w.+-]+@[\w-]+(?:\.[a-z]+)+\W*$")
 # What stands where a password could, and is none: a type, a flag, a mask, a variable or a stand-in.
 _NOT_A_PASSWORD = re.compile(
     r"(?:(?:your|my|new|old|the|user|db|self\.)[-_ ]?)*pass(?:word|wd|phrase|code)?(?:[-_ ]?here)?|str(?:ing)?|text"
@@ -141,6 +143,8 @@ def _passwords_in(text: str, lowered: str) -> Iterable[str]:
         if kind == "quoted":
             with suppress(ValueError):  # It may be JSON's spelling of the password.
                 value = json.loads(f'"{value}"')
+        if _SENT_TO_AN_ADDRESS.search(lowered, max(0, match.start() - 40), match.end()):
+            continue
         if kind != "said" or _NO_WORD.search(value := value.rstrip(".,;:)?")):
             yield value
 

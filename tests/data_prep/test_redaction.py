@@ -115,11 +115,17 @@ def test_a_run_of_the_first_release_is_resumed_under_its_own_rules(tmp_path):
         ("Open https://example.org/?password={}&a=1", "plum"),
         ("Post to https://hooks.slack.com/services/T01/B01/{}", RANDOM),
         ("My password is {}.", "plum42"),
+        ("Change my password to {}.", "plum@home.now"),
     ],
 )
 def test_more_vendors_keys_and_passwords_in_text_are_replaced(read, said, secret):
     (found,), _ = read(giving("text", "x", said=said.format(secret)))
     assert found.query == said.format("REDACTED_KEY")
+
+
+def test_the_address_to_which_a_password_is_sent_is_no_password(read):
+    trace = giving("email", "ada@example.org", said="Send a new password to ada@example.org.")
+    assert read(trace)[0] == [trace]
 
 
 def test_a_password_argument_goes_though_it_is_a_word(read):
