@@ -232,6 +232,19 @@ def test_under_rules_it_cannot_decline_before_its_lookup_and_stopping_short_is_n
     assert not any("error" not in str(row["messages"]) for row in of_kind(rows, Kind.REFUSAL))
 
 
+def test_under_rules_a_lookup_that_was_just_made_is_off_the_menu(small):
+    menus = []
+
+    def watching(job, reply, case):
+        if job == "menu" and case.count("<cancel order>") == 1 and re.search(r'"get_order".*\nResult: .*\n\n', case):
+            menus.append(offered(case))
+        return reply
+
+    small(watching, ["--seeds", order_seeds()], tools="orders.py")
+    assert any("cancel_order" in menu for menu in menus)
+    assert not any("get_order" in menu for menu in menus)
+
+
 def test_the_names_in_one_tools_results_lead_to_values_for_another(small):
     def guessing(job, reply, case):
         if job == "guesses" and "find_gardener" in case.splitlines()[0]:

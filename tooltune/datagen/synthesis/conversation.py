@@ -100,7 +100,9 @@ class Playthrough:
             yield from self._assistant_turn(beat)
             if not (questions_left and self._may_wait(beat)):
                 break
-            if not (message := (yield from self._user.answer(beat, self._turns))):
+            message = yield from self._user.answer(beat, self._turns)
+            # A user who says it all again presses a small teacher into what the rule forbids.
+            if not message or (beat.is_open and Turn("user", message) in self._turns):
                 break
         if beat.fails and not self._has_failed:
             raise Rejected(Fault(OFF_SCENARIO, "no call gave an error"))
@@ -114,14 +116,18 @@ class Playthrough:
             self._written.kind = Kind.REFUSAL
 
     def _missing(self, beat: Beat) -> list[str]:
-        return list(Counter(beat.calls) - Counter(call.name for call in self._calls))
+        distinct = [call for place, call in enumerate(self._calls) if call not in self._calls[:place]]
+        return list(Counter(beat.calls) - Counter(call.name for call in distinct))
 
     def _may_wait(self, beat: Beat) -> bool:
         """Whether the assistant's words may be a question that the user must answer."""
         has_acted = any(call.name not in self._setting.toolbox.read_only for call in self._calls)
         if self._scenario.model:
             return False
-        return self._turns[-1].has_words and (bool(self._missing(beat)) or (beat.is_open and not has_acted))
+        last = self._turns[-1]
+        # A small teacher's user finds a question in any words.
+        is_open = beat.is_open and not has_acted and (self._setting.is_strong or is_question(last.content))
+        return last.has_words and (bool(self._missing(beat)) or is_open)
 
     def _add_message(self, message: str) -> None:
         self._turns.append(Turn("user", message))
