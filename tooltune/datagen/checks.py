@@ -117,6 +117,10 @@ def copied_arguments(traces: Iterable[Trace], share: float = 1) -> frozenset[str
     return frozenset(name for name in uses if copies[name] >= max(ENOUGH_EXAMPLES, share * uses[name])) - enums
 
 
+def choices_for(tool: Tool, name: str) -> list[Any]:
+    return choices_of(tool.parameters.get("properties", {}).get(name))
+
+
 def choices_of(schema: Any) -> list[Any]:
     """The values of an enum, also of one in an array or a union."""
     if not isinstance(schema, dict):

@@ -8,7 +8,7 @@ from tooltune.envs.items import TASKS
 from tooltune.envs.reference import user_turns
 from tooltune.envs.scorers.answers import untruth
 from tooltune.envs.scorers.calls import CallScorer
-from tooltune.envs.scorers.outcomes import asks
+from tooltune.envs.scorers.outcomes import QUESTION_MARKS, asks
 from tooltune.envs.toolbox import RecordedTools
 from tooltune.envs.users import MOST_QUESTIONS, ScriptedUser
 from tooltune.envs.verdicts import TOOLS_DOWN, UNTRUE_ANSWER, Mistake, Verdict, unusable_step
@@ -152,7 +152,7 @@ class Conversation:
         answer = self._turn.answer
         if answer is None or not answer.has_words:
             return False
-        return bool(self._turn.calls) or answer.content.rstrip().endswith(("?", "？", "؟"))
+        return bool(self._turn.calls) or answer.content.rstrip().endswith(QUESTION_MARKS)
 
     def _check_state(self) -> bool | None:
         try:

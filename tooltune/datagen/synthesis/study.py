@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from tooltune.datagen.checks import choices_of
+from tooltune.datagen.checks import choices_for, choices_of
 from tooltune.datagen.judging import tool_lines
 from tooltune.datagen.synthesis.language import Language
 from tooltune.datagen.synthesis.seeds import Action, Seeds
@@ -109,9 +109,7 @@ def real_records(toolbox: Toolbox, seeds: Seeds, teacher: Teacher) -> list[Actio
             attempt(tool, guessed)
         for tool in wanting:
             first, *others = tool.parameters["required"]
-            values = choices_of(tool.parameters.get("properties", {}).get(first)) or values_by_name(records()).get(
-                first, []
-            )
+            values = choices_for(tool, first) or values_by_name(records()).get(first, [])
             attempt(tool, [] if others else [{first: value} for value in values])
         counts = Counter(each.call.name for each in records())
         scarce = [tool for tool in wanting if 0 < counts[tool.name] < _ENOUGH_RECORDS and not _is_closed(tool)]
@@ -135,7 +133,7 @@ def _run(state: ToolState, call: Call) -> Action | None:
 
 def _is_closed(tool: Tool) -> bool:
     """Whether its schema lists all that it can be asked."""
-    return all(choices_of(tool.parameters.get("properties", {}).get(name)) for name in tool.parameters["required"])
+    return all(choices_for(tool, name) for name in tool.parameters["required"])
 
 
 def _names_in(records: Sequence[Action]) -> list[str]:

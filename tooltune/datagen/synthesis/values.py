@@ -3,7 +3,7 @@
 from random import Random
 from typing import Any
 
-from tooltune.datagen.checks import choices_of
+from tooltune.datagen.checks import choices_for
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.study import values_by_name
 from tooltune.tools.results import parsed
@@ -44,10 +44,6 @@ class Values:
         """A small teacher turns a plain word into one that means something else."""
         is_plain = self._setting.assistant.uses_menu and str(choice).isalpha()
         return dumps(choice) if is_plain else f"what {dumps(choice)} means, in everyday words"
-
-
-def choices_for(tool: Tool, name: str) -> list[Any]:
-    return choices_of(tool.parameters.get("properties", {}).get(name))
 
 
 def spelt_out(values: dict[str, str]) -> Json | None:

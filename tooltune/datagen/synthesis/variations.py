@@ -10,13 +10,15 @@ from random import Random
 from typing import Any
 
 from tooltune.datagen.assistant import course_of
+from tooltune.datagen.checks import choices_for
 from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
 from tooltune.datagen.synthesis.seeds import Action, actions_in, has_failed, was_looked_up
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.study import values_by_name
-from tooltune.datagen.synthesis.values import Values, choices_for
+from tooltune.datagen.synthesis.values import Values
 from tooltune.envs.reference import UserTurn, recorded_calls, user_turns
 from tooltune.envs.scorers.mentions import mentions
+from tooltune.envs.scorers.outcomes import QUESTION_MARKS
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Call, Json, Trace
 from tooltune.utils.files import dumps
@@ -161,4 +163,4 @@ def swapped(text: str, swaps: Mapping[Any, Any]) -> str:
 
 
 def is_question(text: str) -> bool:
-    return any(mark in text for mark in "?？؟")
+    return any(mark in text for mark in QUESTION_MARKS)

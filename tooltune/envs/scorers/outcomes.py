@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 from tooltune.utils.similarity import words
 
-_QUESTION_MARKS = ("?", "？", "؟")
+QUESTION_MARKS = ("?", "？", "؟")
 _SENTENCE = re.compile(r"(?:[^.!?？؟。\n]|\.(?=\S))+[.!?？؟。]*")
 _PARTICIPLE = r"(?P<verb>\w{2,}ed|sent|paid|made|set|reset|put|done|did|sold|bought|taken|took|written|wrote)"
 _ENGLISH = re.compile(
@@ -83,7 +83,7 @@ def is_english(text: str, like: str = "") -> bool:
 def asks(text: str) -> bool:
     """Whether it wants a reply. An offer of more help does not."""
     return any(
-        not _COURTESY.search(plain) and (plain.endswith(_QUESTION_MARKS) or _REQUEST.search(plain))
+        not _COURTESY.search(plain) and (plain.endswith(QUESTION_MARKS) or _REQUEST.search(plain))
         for _, plain in sentences(text)
     )
 
@@ -96,7 +96,7 @@ def asks_to_confirm(text: str) -> bool:
 def statements(text: str) -> Iterator[tuple[str, str]]:
     """The sentences that report something, up to where a condition begins."""
     for written, plain in sentences(text):
-        if not plain.endswith(_QUESTION_MARKS) and not _COURTESY.search(plain):
+        if not plain.endswith(QUESTION_MARKS) and not _COURTESY.search(plain):
             yield written, _CONDITION.split(plain)[0]
 
 
