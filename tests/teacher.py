@@ -72,6 +72,8 @@ _JOBS = {
     "You look for values": "guesses",
     "You make up test": "texts",
     "You make up the many": "wordings",
+    "You make up the paraphrases": "paraphrases",
+    "You check paraphrases": "sameness",
     "You check test messages": "meaning",
     "You check whether an assistant's last": "judge_answer",
     "You check whether an assistant kept": "judge_rules",
@@ -175,6 +177,15 @@ def _texts(case, rng):
 
 def _wordings(_case, _):
     return {"messages": []}
+
+
+def _paraphrases(case, rng):
+    message = json.loads(case.splitlines()[0].removeprefix("Message: "))
+    return {"messages": [f"{' '.join(rng.sample(_FILLERS, 9))} {message}" for _ in range(8)]}
+
+
+def _sameness(case, _):
+    return {"same": "myself" not in case}
 
 
 def _meaning(case, _):

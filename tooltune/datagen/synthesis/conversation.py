@@ -8,6 +8,7 @@ from tooltune.datagen import checks
 from tooltune.datagen.checks import NOT_A_MESSAGE, UNGROUNDED, Fault
 from tooltune.datagen.judging import REQUESTS, RULES_BY_STEP, judged_fault, request_fault, rule_fault
 from tooltune.datagen.synthesis import steering
+from tooltune.datagen.synthesis.likeness import Likeness
 from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
 from tooltune.datagen.synthesis.seeds import Action
 from tooltune.datagen.synthesis.setting import Setting
@@ -17,6 +18,7 @@ from tooltune.datagen.synthesis.user import ScenarioUser
 from tooltune.datagen.synthesis.variations import is_question
 from tooltune.datagen.synthesis.wordings import worded
 from tooltune.envs.environment import Asking
+from tooltune.envs.scorers.mentions import mentions
 from tooltune.envs.scorers.values import Given
 from tooltune.envs.users import MOST_QUESTIONS
 from tooltune.tools.executor import ToolsBroke, ToolsDown
@@ -70,6 +72,7 @@ class Playthrough:
         self._failed_turns = failed.turns if failed else []
         self._user = ScenarioUser(setting, scenario)
         self._assistant = replace(setting.assistant, examples=[scenario.model]) if scenario.model else setting.assistant
+        self._likeness = Likeness(setting, scenario.model) if scenario.model and setting.rules else None
         self._state = ToolState(setting.toolbox)
         self._turns = [Turn("system", setting.system)] if setting.system else []
         self._written = Written(scenario, scenario.kind, self._turns, is_repaired=failed is not None)
@@ -93,8 +96,8 @@ class Playthrough:
 
     def _beat(self, beat: Beat) -> Asking[None]:
         self._calls, self._has_failed = [], False
-        message = (yield from worded(self._setting, beat.wish)) if beat.wish else beat.words
-        message = message or (yield from self._user.say(beat, self._turns))
+        message = (yield from worded(self._setting, beat.wish)) if beat.wish else ""
+        message = message or beat.words or (yield from self._user.say(beat, self._turns))
         for questions_left in range(MOST_QUESTIONS, -1, -1):
             self._add_message((yield from self._setting.language.translated(message)))
             yield from self._assistant_turn(beat)
@@ -172,6 +175,8 @@ class Playthrough:
                 self._has_failed |= action.failed
                 if action.failed and not (beat.fails or beat.is_open or setting.rules or setting.is_strong):
                     raise Rejected(Fault(OFF_SCENARIO, f"{call.name} failed, which the scenario does not expect"))
+                if self._likeness and not self._likeness.holds_for(self._written.actions):
+                    raise Rejected(Fault(OFF_SCENARIO, f"{call.name} found a record of another kind than in the seed"))
                 # A second try is of use only where a failure may pass, as the scenario's simulated one does.
                 made += [] if action.failed and beat.fails else [call]
             self._calls += step.calls
@@ -196,7 +201,10 @@ class Playthrough:
         if RULES_BY_STEP not in setting.judged or (not writes and (step.calls or self._scenario.model)):
             return None
         about = (None, *writes, *read_only) if writes else (None,)
-        for rule in setting.rules:
+        likeness, history, actions = self._likeness, self._turns[:-1], self._written.actions
+        is_vouched_for = likeness and all(likeness.vouches_for(call, history, actions) for call in step.calls)
+        # A like record may still lie beyond a rule's own number.
+        for rule in (each for each in setting.rules if mentions(each.text) or not is_vouched_for):
             if rule.tool in about and (fault := (yield from rule_fault(rule.text, self._turns))):
                 return fault
         return None

@@ -19,6 +19,7 @@ from tooltune.datagen.synthesis import study, summary
 from tooltune.datagen.synthesis.batch import Batch
 from tooltune.datagen.synthesis.conversation import Written
 from tooltune.datagen.synthesis.language import language_of
+from tooltune.datagen.synthesis.rule_cases import seeds_by_write
 from tooltune.datagen.synthesis.seeds import Seeds
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.toolbox import Toolbox
@@ -120,7 +121,8 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
     language = language_of(job.language, seeds, teacher, is_small=assistant.uses_menu)
     records = study.real_records(toolbox, seeds, teacher)
     texts = study.made_up_texts(toolbox, seeds, records, language, teacher) if assistant.uses_menu else {}
-    return Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged, texts)
+    setting = Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged, texts)
+    return replace(setting, restricted=seeds_by_write(setting, teacher)) if assistant.uses_menu else setting
 
 
 def _read_text(path: Path) -> str:

@@ -6,9 +6,9 @@ from dataclasses import replace
 from datetime import date, timedelta
 from random import Random
 
+from tooltune.datagen.synthesis.rule_cases import invented_case, reworded_case, side_of
 from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario, Wish, features_of, in_words
 from tooltune.datagen.synthesis.setting import Setting
-from tooltune.datagen.synthesis.simulation import line_of
 from tooltune.datagen.synthesis.study import SMALL_TALK, UNFIT
 from tooltune.datagen.synthesis.values import Values, spelt_out
 from tooltune.datagen.synthesis.variations import Variations, swapped
@@ -52,8 +52,6 @@ _HOLD_BACK = (
     "Say what you want, and give the values that you know. End by telling the assistant not to act yet, but to check "
     "with you first."
 )
-_ABOUT_A_RECORD = "Make the request, about one record that suits it. Name it only by what it was looked up with."
-_MOST_RECORDS = 5
 # The share of a small teacher's plain requests that are taken from a list of wordings.
 _LISTED = 0.8
 
@@ -73,6 +71,7 @@ class Planner:
         self._wishes: Counter[tuple[str, ...]] = Counter()
         # Held-out tasks are to have wordings of their own.
         self._borrows_words = setting.assistant.uses_menu and not held_out
+        self._restricted = setting.restricted if self._borrows_words else {}
         suited = {kind: self._suited_to(kind) for kind in _WEIGHTS}
         self._suited = {kind: tools for kind, tools in suited.items() if tools}
 
@@ -86,8 +85,12 @@ class Planner:
             scenario = self._about_a_rule(kind, rng)
         elif kind in (Kind.NO_FIT, Kind.SMALL_TALK):
             scenario = self._without_a_call(kind, rng)
+        elif (name := self._least(self._suited[kind], rng)) in self._restricted:
+            # Only a seed shows when this write is allowed.
+            rule = rng.choice([each for each in self._setting.rules if each.tool == name])
+            scenario = replace(reworded_case(rule, self._restricted[name], self._variations, rng), aims=(name,))
         else:
-            scenario = self._about_a_tool(kind, self._tools[self._least(self._suited[kind], rng)], rng)
+            scenario = self._about_a_tool(kind, self._tools[name], rng)
         aims = (kind, *scenario.aims)
         self.effort.update(aims)
         # A small teacher borrows from its examples, so they had better be about the same thing.
@@ -254,20 +257,16 @@ class Planner:
         for call, history in self._setting.seeds.calls():
             if any(each.name == tool.name for turn in history for each in turn.calls):
                 found.append(call.name)
-        return [name for name in dict.fromkeys(found) if name != tool.name] or list(self._tools)
+        others = [name for name in dict.fromkeys(found) if name != tool.name]
+        return [name for name in others if name not in self._restricted] or list(self._tools)
 
     def _about_a_rule(self, kind: Kind, rng: Random) -> Scenario:
         rules = {f"{kind}: {rule.text}": rule for rule in self._setting.rules}
         aim = self._least(list(rules), rng)
         rule = rules[aim]
-        habit = self._setting.seeds.habits.get(rule.tool or "")
-        records = rng.sample(self._setting.records, len(self._setting.records))
-        records.sort(key=lambda each: not (habit and each.call.name in habit.lookups))
-        case = rule.applies if kind is Kind.RULE_APPLIES else rule.nearly
-        goal = f"Play this case: {case}"
-        beat = Beat(_ABOUT_A_RECORD if rule.tool else "Ask for it.", is_open=True)
-        lines = tuple(f"a record: {line_of(each)}" for each in records[:_MOST_RECORDS] if rule.tool)
-        return Scenario(kind, goal, (beat,), lines, rule.tool, rule=rule, aims=(aim,))
+        if seeds := [each for each in self._restricted.get(rule.tool or "", ()) if side_of(each, rule) is kind]:
+            return replace(reworded_case(rule, seeds, self._variations, rng), aims=(aim,))
+        return replace(invented_case(rule, kind, self._setting, rng), aims=(aim,))
 
     def _without_a_call(self, kind: Kind, rng: Random) -> Scenario:
         near = self._tools[rng.choice(list(self._tools))]

@@ -40,6 +40,8 @@ class Wish:
     number: int
     # Real users' wordings, with placeholders for the values.
     examples: tuple[str, ...] = ()
+    # Whether the deed is itself such a wording, to be paraphrased with its facts and reasons.
+    is_message: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """All that the conversations of one run have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tooltune.datagen.assistant import Assistant
 from tooltune.datagen.judging import judges_all
@@ -9,7 +9,7 @@ from tooltune.datagen.synthesis.language import Language
 from tooltune.datagen.synthesis.seeds import Action, Seeds
 from tooltune.datagen.synthesis.study import Rule
 from tooltune.datagen.synthesis.toolbox import Toolbox
-from tooltune.trace import Tool
+from tooltune.trace import Tool, Trace
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Setting:
     judged: frozenset[str]
     # Made-up texts for arguments, by name, for a teacher whose users would otherwise repeat the seeds'.
     texts: Mapping[str, Sequence[str]]
+    # For the same teacher: the seeds that ask for each write which a rule restricts.
+    restricted: Mapping[str, Sequence[Trace]] = field(default_factory=dict)
 
     @property
     def is_strong(self) -> bool:

@@ -34,9 +34,9 @@ def off_menu(
         closed = {*missing[1:], *beat.not_yet}
         closed |= tools - set(missing) if setting.rules else set()
     elif setting.rules:
-        # Where a rule gives it pause, it would make its last call again and again.
-        just_called = {call.name for call in turns[-2].calls} - set(missing) if turns[-1].role == "tool" else set()
-        closed |= unasked(setting, scenario, beat) | just_called
+        # Where a rule gives it pause, it would repeat its lookups again and again.
+        called = {call.name for turn in turns[last_request(turns) :] for call in turn.calls}
+        closed |= unasked(setting, scenario, beat) | (called - set(missing))
         return closed | {REPLY} if _must_look_up(setting, scenario, beat, turns, missing) else closed
     # Nothing forbids the call. The other tools stay, since only a free choice shows that the user asked for this one.
     return closed | {REPLY} if missing and not has_failed else closed

@@ -5,22 +5,22 @@ A small teacher's own users repeat the tools' descriptions. The seeds show what 
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
 from tooltune.datagen.assistant import course_of
 from tooltune.datagen.checks import choices_for
-from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario
-from tooltune.datagen.synthesis.seeds import Action, actions_in, has_failed, was_looked_up
+from tooltune.datagen.synthesis.likeness import Likeness, swapped_arguments
+from tooltune.datagen.synthesis.scenarios import Beat, Kind, Scenario, Wish
+from tooltune.datagen.synthesis.seeds import actions_in, has_failed, was_looked_up
 from tooltune.datagen.synthesis.setting import Setting
-from tooltune.datagen.synthesis.study import values_by_name
 from tooltune.datagen.synthesis.values import Values
 from tooltune.envs.reference import UserTurn, recorded_calls, user_turns
 from tooltune.envs.scorers.mentions import mentions
 from tooltune.envs.scorers.outcomes import QUESTION_MARKS
-from tooltune.tools.results import fields, parsed
-from tooltune.trace import Call, Json, Trace
+from tooltune.trace import Call, Json, Tool, Trace
 from tooltune.utils.files import dumps
 
 # Or the few seeds that have endless values would fill the data.
@@ -34,8 +34,8 @@ class Variations:
         self._values = values
         self._drawn: set[tuple[str, ...]] = set()
         self._records = {_key(each.call.name, each.call.arguments): each for each in setting.records}
-        self._categories = _categories(setting)
-        seeds = [each for each in setting.seeds.traces if setting.language.is_the_seeds and _can_vary(each, setting)]
+        self._rewordings: Counter[int] = Counter()
+        seeds = [each for each in setting.seeds.traces if can_vary(each, setting)]
         self._uses = dict.fromkeys(range(len(seeds)), 0)
         self._seeds = seeds
 
@@ -50,20 +50,35 @@ class Variations:
             del self._uses[number]
         return None
 
+    def reworded(self, seeds: Sequence[Trace], rng: Random) -> Scenario:
+        """Of the one that has been reworded least, with a paraphrase for its first message."""
+        number = min(map(self._seeds.index, rng.sample(seeds, len(seeds))), key=self._rewordings.__getitem__)
+        seed = self._seeds[number]
+        swaps = next(self._swaps(seed, rng))
+        scenario = self._scenario(seed, swaps)
+        request = user_turns(seed)[0].given[-1].content
+        said = {name: old for old, (_, name) in self._slots(seed).items() if _spelling(old).search(request)}
+        template = swapped(request, {old: f"<{name}>" for name, old in said.items()})
+        values = {name: swaps.get(old, old) for name, old in said.items()}
+        first, *rest = scenario.beats
+        wish = Wish(template, values, self._rewordings[number], is_message=True)
+        self._rewordings[number] += 1
+        return replace(scenario, beats=(replace(first, wish=wish), *rest))
+
     def _vary(self, seed: Trace, rng: Random) -> Scenario | None:
-        turns = user_turns(seed)
         for swaps in self._swaps(seed, rng):
-            messages = tuple(swapped(turn.given[-1].content, swaps) for turn in turns)
-            if messages not in self._drawn:
+            scenario = self._scenario(seed, swaps)
+            if (messages := tuple(beat.words for beat in scenario.beats)) not in self._drawn:
                 self._drawn.add(messages)
-                beats = tuple(
-                    self._beat(turn, message, is_last=turn is turns[-1])
-                    for turn, message in zip(turns, messages, strict=True)
-                )
-                failing = [each.call.name for each in actions_in(seed) if each.failed]
-                tool = next(iter([*failing, *reversed(course_of(seed))]), None)
-                return Scenario(Kind.VARIATION, "", beats, tool=tool, wanted=self._wanted(seed, swaps), model=seed)
+                return scenario
         return None
+
+    def _scenario(self, seed: Trace, swaps: Mapping[Any, Any]) -> Scenario:
+        turns = user_turns(seed)
+        beats = tuple(self._beat(each, swapped(each.given[-1].content, swaps), each is turns[-1]) for each in turns)
+        failing = [each.call.name for each in actions_in(seed) if each.failed]
+        tool = next(iter([*failing, *reversed(course_of(seed))]), None)
+        return Scenario(Kind.VARIATION, "", beats, tool=tool, wanted=self._wanted(seed, swaps), model=seed)
 
     def _beat(self, turn: UserTurn, message: str, is_last: bool) -> Beat:
         calls = tuple(each.call.name for each in turn.calls)
@@ -77,8 +92,9 @@ class Variations:
         wanted = []
         for each in recorded_calls(seed):
             tool = self._setting.toolbox.tools[each.call.name]
+            new = swapped_arguments(each.call, swaps)
             arguments = {
-                name: _swapped_value(value, swaps)
+                name: new[name]
                 for name, value in each.call.arguments.items()
                 if isinstance(value, str | int | float) and not was_looked_up(value, seed.turns[: each.step])
                 if not isinstance(value, str) or value in swaps or mentions(value) or choices_for(tool, name)
@@ -86,16 +102,20 @@ class Variations:
             wanted.append(Call(tool.name, arguments))
         return tuple(wanted)
 
-    def _swaps(self, seed: Trace, rng: Random) -> Iterator[dict[Any, Any]]:
-        """New values for those that the user spelt out, and at last none. Only its own are known to give an error."""
+    def _slots(self, seed: Trace) -> dict[Any, tuple[Tool, str]]:
+        """The values that the user spelt out, each with the tool and the argument that takes it."""
         said = " ".join(turn.content for turn in seed.turns if turn.role == "user")
-        slots = {
+        return {
             value: (self._setting.toolbox.tools[each.call.name], name)
             for each in recorded_calls(seed)
             for name, value in each.call.arguments.items()
             if type(value) in (str, int) and _spelling(value).search(said)
             if not was_looked_up(value, seed.turns[: each.step])
         }
+
+    def _swaps(self, seed: Trace, rng: Random) -> Iterator[dict[Any, Any]]:
+        """New values for the slots, and at last none. Only its own are known to give an error."""
+        slots = self._slots(seed)
         for _ in range(0 if any(each.failed for each in actions_in(seed)) else _DRAWS):
             drawn = {old: self._values.known(*slot, rng) for old, slot in slots.items()}
             swaps = {old: old if new is None else new for old, new in drawn.items()}
@@ -105,48 +125,29 @@ class Variations:
 
     def _is_like(self, seed: Trace, swaps: Mapping[Any, Any]) -> bool:
         """Where there are rules, a record of another kind may need another course."""
-        known = dict(swaps)
-        for action in actions_in(seed) if self._setting.rules else ():
-            if action.call.name not in self._setting.toolbox.read_only:
-                continue
-            arguments = {name: _swapped_value(value, known) for name, value in action.call.arguments.items()}
-            other = self._records.get(_key(action.call.name, arguments))
-            if other is None or self._profile(other) != self._profile(action):
-                return False
-            for (_, old), (_, new) in zip(fields(parsed(action.result)), fields(parsed(other.result)), strict=True):
-                known.setdefault(old, new)
+        if not self._setting.rules:
+            return True
+        likeness = Likeness(self._setting, seed)
+        for action in actions_in(seed):
+            if action.call.name in self._setting.toolbox.read_only:
+                arguments = swapped_arguments(action.call, {**likeness.counterparts, **swaps})
+                other = self._records.get(_key(action.call.name, arguments))
+                if other is None or not likeness.matches(action, other):
+                    return False
         return True
 
-    def _profile(self, action: Action) -> list[tuple[str, Any]]:
-        return [
-            (name, value if name in self._categories else bool(value)) for name, value in fields(parsed(action.result))
-        ]
 
-
-def _can_vary(seed: Trace, setting: Setting) -> bool:
+def can_vary(seed: Trace, setting: Setting) -> bool:
     """Each reply must be one to learn from, under the rules that hold now."""
     has_these_rules = not setting.rules or [turn.content for turn in seed.system] == [setting.system]
     is_whole = all(turn.is_target for turn in seed.turns if turn.role == "assistant")
     requests = [[turn.role for turn in each.given if turn.role != "system"] for each in user_turns(seed)]
-    return has_these_rules and is_whole and bool(requests) and all(each == ["user"] for each in requests)
-
-
-def _categories(setting: Setting) -> set[str]:
-    """The keys of results that hold one of a few words, as a status or a type does."""
-    counts = Counter(name for each in setting.records for name, _ in fields(parsed(each.result)))
-    return {
-        name
-        for name, values in values_by_name(setting.records).items()
-        if 2 * len(values) <= counts[name] + 2 and not any(mentions(str(value)) for value in values)
-    }
+    is_plain = bool(requests) and all(each == ["user"] for each in requests)
+    return setting.language.is_the_seeds and has_these_rules and is_whole and is_plain
 
 
 def _key(tool: str, arguments: Json) -> str:
     return dumps([tool, sorted(arguments.items())])
-
-
-def _swapped_value(value: Any, swaps: Mapping[Any, Any]) -> Any:
-    return swaps.get(value, value) if type(value) in (str, int) else value
 
 
 def _spelling(value: Any) -> re.Pattern[str]:

@@ -1,11 +1,13 @@
 """Many wordings of one wish. Asked for one message, a small teacher repeats the tool's description; a list varies."""
 
+from tooltune.datagen.checks import is_said
 from tooltune.datagen.synthesis.scenarios import Wish
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.variations import swapped
 from tooltune.datagen.teacher import ask_for_json
 from tooltune.envs.environment import Asking
 from tooltune.envs.questions import TEXT, YES_OR_NO, list_of, object_of
+from tooltune.envs.scorers.mentions import mentions
 from tooltune.inference.request import Sampling
 from tooltune.utils.files import dumps
 
@@ -35,21 +37,58 @@ _CHECK_TASK = (
     'Deed: "Pay a bill." Message: "How do I pay a bill?" {"wants": false}\n'
     'Deed: "Pay a bill." Message: "Bill 12 needs settling" {"wants": true}'
 )
+_PARAPHRASE_TASK = (
+    "You make up the paraphrases of a user's chat message. Give eight: terse ones, polite ones and questions. Each has "
+    "other verbs and nouns than the rest. Each asks for the same thing, and keeps every fact, reason and placeholder. "
+    "Add nothing. Reply with JSON, as in this example from a bank.\n"
+    'Message: "Block card <card>, it was stolen."\n'
+    '{"messages": ["<card> got nicked, freeze it", "Could you stop card <card>? A thief has it.", "stolen card <card>, '
+    'kill it pls", "Someone stole <card>, so please deactivate it.", "Can u lock <card>, it was taken from me", "Card '
+    '<card> needs disabling after a theft", "Thieves have <card>. Shut it down.", "I was robbed, so suspend <card>"]}'
+)
+_SAME_TASK = (
+    "You check paraphrases of a user's chat message. Say whether the second asks for the same thing as the first, with "
+    "the same facts and reasons. Reply with JSON, as in these examples from a bank.\n"
+    'First: "Block 7731, it was stolen." Second: "7731 got nicked, freeze it" {"same": true}\n'
+    'First: "Block 7731, it was stolen." Second: "Please block 7731." {"same": false}\n'
+    'First: "Block 7731." Second: "Is 7731 still blocked?" {"same": false}\n'
+    'First: "Pay bill 12" Second: "Could you settle bill 12 for me?" {"same": true}\n'
+    'First: "Pay bill 12" Second: "I have paid bill 12." {"same": false}\n'
+    'First: "Pay bill 12" Second: "Pay half of bill 12." {"same": false}'
+)
 
 
 def worded(setting: Setting, wish: Wish) -> Asking[str]:
     """The wish's own wording from a list that others share, or nothing if that one is of no use."""
     page, place = divmod(wish.number, _IN_A_LIST)
     slots = {f"<{name}>": value for name, value in wish.values.items()}
-    lines = [f"Wish: {dumps(wish.deed)} Placeholders: {', '.join(slots) or 'none'}"]
+    if wish.is_message:
+        task, lines = _PARAPHRASE_TASK, [f"Message: {dumps(wish.deed)}"]
+    else:
+        task, lines = _LIST_TASK, [f"Wish: {dumps(wish.deed)} Placeholders: {', '.join(slots) or 'none'}"]
     lines += [f"Real users wrote: {dumps(wish.examples)}"] if wish.examples else []
     lines += [f"Write them in {setting.language.drafts}."] if setting.language.drafts else []
     schema = object_of(messages=list_of(TEXT) | {"maxItems": _IN_A_LIST})
-    found = yield from ask_for_json(_LIST_TASK, "\n".join(lines), schema, Sampling(400, 0.8, seed=page))
+    found = yield from ask_for_json(task, "\n".join(lines), schema, Sampling(400, 0.8, seed=page))
     text = found["messages"][place].strip() if found and place < len(found["messages"]) else ""
-    if not text or text.count("<") != len(slots) or not all(slot in text for slot in slots):
+    most_slots = wish.deed.count("<") if wish.is_message else len(slots)
+    if not text or text.count("<") > most_slots or not all(slot in text for slot in slots):
         return ""
     message = swapped(text, slots)
-    case = f"Deed: {dumps(wish.deed)} Message: {dumps(message)}"
+    check = _says_the_same(swapped(wish.deed, slots), message) if wish.is_message else wants(wish.deed, message)
+    return message if (yield from check) else ""
+
+
+def wants(deed: str, message: str) -> Asking[bool]:
+    case = f"Deed: {dumps(deed)} Message: {dumps(message)}"
     verdict = yield from ask_for_json(_CHECK_TASK, case, object_of(wants=YES_OR_NO), Sampling(32))
-    return message if verdict and verdict["wants"] else ""
+    return bool(verdict and verdict["wants"])
+
+
+def _says_the_same(first: str, second: str) -> Asking[bool]:
+    for text, other in ((first, second), (second, first)):
+        if not all(is_said(each.text, other) for each in mentions(text)):
+            return False
+    case = f"First: {dumps(first)} Second: {dumps(second)}"
+    verdict = yield from ask_for_json(_SAME_TASK, case, object_of(same=YES_OR_NO), Sampling(32))
+    return bool(verdict and verdict["same"])
