@@ -197,8 +197,9 @@ class Playthrough:
         setting = self._setting
         read_only = setting.toolbox.read_only
         writes = {call.name for call in step.calls} - read_only
-        # A variation's words follow its seed's.
-        if RULES_BY_STEP not in setting.judged or (not writes and (step.calls or self._scenario.model)):
+        # A variation's words follow its seed's, unless it is there to test a rule about words.
+        follows_seed = self._scenario.model and not (self._scenario.rule and self._scenario.rule.tool is None)
+        if RULES_BY_STEP not in setting.judged or (not writes and (step.calls or follows_seed)):
             return None
         about = (None, *writes, *read_only) if writes else (None,)
         likeness, history, actions = self._likeness, self._turns[:-1], self._written.actions

@@ -19,7 +19,7 @@ from tooltune.datagen.synthesis import study, summary
 from tooltune.datagen.synthesis.batch import Batch
 from tooltune.datagen.synthesis.conversation import Written
 from tooltune.datagen.synthesis.language import language_of
-from tooltune.datagen.synthesis.rule_cases import seeds_by_write
+from tooltune.datagen.synthesis.rule_cases import seeds_by_rule
 from tooltune.datagen.synthesis.seeds import Seeds
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.toolbox import Toolbox
@@ -122,7 +122,7 @@ def _study(job: GenerateJob, toolbox: Toolbox, teacher: Teacher) -> Setting:
     records = study.real_records(toolbox, seeds, teacher)
     texts = study.made_up_texts(toolbox, seeds, records, language, teacher) if assistant.uses_menu else {}
     setting = Setting(toolbox, seeds, system, assistant, rules, language, topics, records, judged, texts)
-    return replace(setting, restricted=seeds_by_write(setting, teacher)) if assistant.uses_menu else setting
+    return replace(setting, cases=seeds_by_rule(setting, teacher)) if assistant.uses_menu else setting
 
 
 def _read_text(path: Path) -> str:

@@ -71,7 +71,8 @@ class Planner:
         self._wishes: Counter[tuple[str, ...]] = Counter()
         # Held-out tasks are to have wordings of their own.
         self._borrows_words = setting.assistant.uses_menu and not held_out
-        self._restricted = setting.restricted if self._borrows_words else {}
+        self._cases = setting.cases if self._borrows_words else {}
+        self._restricted = {rule.tool for rule in self._cases}
         suited = {kind: self._suited_to(kind) for kind in _WEIGHTS}
         self._suited = {kind: tools for kind, tools in suited.items() if tools}
 
@@ -87,8 +88,8 @@ class Planner:
             scenario = self._without_a_call(kind, rng)
         elif (name := self._least(self._suited[kind], rng)) in self._restricted:
             # Only a seed shows when this write is allowed.
-            rule = rng.choice([each for each in self._setting.rules if each.tool == name])
-            scenario = replace(reworded_case(rule, self._restricted[name], self._variations, rng), aims=(name,))
+            rule = rng.choice([each for each in self._cases if each.tool == name])
+            scenario = replace(reworded_case(rule, self._cases[rule], self._variations, rng), aims=(name,))
         else:
             scenario = self._about_a_tool(kind, self._tools[name], rng)
         aims = (kind, *scenario.aims)
@@ -264,7 +265,7 @@ class Planner:
         rules = {f"{kind}: {rule.text}": rule for rule in self._setting.rules}
         aim = self._least(list(rules), rng)
         rule = rules[aim]
-        if seeds := [each for each in self._restricted.get(rule.tool or "", ()) if side_of(each, rule) is kind]:
+        if seeds := [each for each in self._cases.get(rule, ()) if side_of(each, rule) is kind]:
             return replace(reworded_case(rule, seeds, self._variations, rng), aims=(aim,))
         return replace(invented_case(rule, kind, self._setting, rng), aims=(aim,))
 

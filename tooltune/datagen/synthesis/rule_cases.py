@@ -14,25 +14,43 @@ from tooltune.datagen.synthesis.variations import Variations, can_vary
 from tooltune.datagen.synthesis.wordings import wants
 from tooltune.datagen.teacher import Teacher
 from tooltune.envs.reference import user_turns
-from tooltune.trace import Trace
+from tooltune.trace import Tool, Trace
+from tooltune.utils.similarity import OverlapIndex
 
 _ABOUT_A_RECORD = "Make the request, about one record that suits it. Name it only by what it was looked up with."
 _MOST_RECORDS = 5
 
 
-def seeds_by_write(setting: Setting, teacher: Teacher) -> dict[str, list[Trace]]:
-    """For each write that a rule restricts and a seed makes: those seeds, and the ones that ask for it in vain."""
-    toolbox = setting.toolbox
+def seeds_by_rule(setting: Setting, teacher: Teacher) -> dict[Rule, list[Trace]]:
+    """The seeds that are cases of each rule, for the rules that have any."""
     usable = [seed for seed in setting.seeds.traces if can_vary(seed, setting)]
-    found = {}
-    for tool in dict.fromkeys(rule.tool for rule in setting.rules if rule.tool and rule.tool not in toolbox.read_only):
-        if making := [seed for seed in usable if tool in course_of(seed)]:
-            lookups = setting.seeds.leading_to(tool)
-            others = [each for each in usable if lookups.issuperset(course_of(each)) and _has_no_error(each)]
-            deed = toolbox.tools[tool].description
-            asked = teacher.finish(wants(deed, user_turns(each)[0].given[-1].content) for each in others)
-            found[tool] = making + [seed for seed, is_asked in zip(others, asked, strict=True) if is_asked]
-    return found
+    found = {
+        rule: _asking_for(setting.toolbox.tools[rule.tool], usable, setting, teacher)
+        if rule.tool
+        else [seed for seed in usable if _cites(rule, seed)]
+        for rule in setting.rules
+        if rule.tool not in setting.toolbox.read_only
+    }
+    return {rule: seeds for rule, seeds in found.items() if seeds}
+
+
+def _asking_for(write: Tool, seeds: Sequence[Trace], setting: Setting, teacher: Teacher) -> list[Trace]:
+    """Those that make it, and if there are any, those that get no further than its lookups although the user asks."""
+    if not (making := [seed for seed in seeds if write.name in course_of(seed)]):
+        return []
+    lookups = setting.seeds.leading_to(write.name)
+    stopped = [
+        seed
+        for seed in seeds
+        if lookups.issuperset(course_of(seed)) and (course_of(seed) or not lookups) and _has_no_error(seed)
+    ]
+    asked = teacher.finish(wants(write.description, user_turns(seed)[0].given[-1].content) for seed in stopped)
+    return making + [seed for seed, is_asked in zip(stopped, asked, strict=True) if is_asked]
+
+
+def _cites(rule: Rule, seed: Trace) -> bool:
+    """Whether it makes no call, and answers with two words in a row of the rule."""
+    return not course_of(seed) and bool(OverlapIndex([rule.text], 2).nearest(seed.turns[-1].content, 1))
 
 
 def _has_no_error(seed: Trace) -> bool:

@@ -27,8 +27,8 @@ class Setting:
     judged: frozenset[str]
     # Made-up texts for arguments, by name, for a teacher whose users would otherwise repeat the seeds'.
     texts: Mapping[str, Sequence[str]]
-    # For the same teacher: the seeds that ask for each write which a rule restricts.
-    restricted: Mapping[str, Sequence[Trace]] = field(default_factory=dict)
+    # For the same teacher: the seeds that are cases of a rule.
+    cases: Mapping[Rule, Sequence[Trace]] = field(default_factory=dict)
 
     @property
     def is_strong(self) -> bool:

@@ -38,8 +38,8 @@ _CHECK_TASK = (
     'Deed: "Pay a bill." Message: "Bill 12 needs settling" {"wants": true}'
 )
 _PARAPHRASE_TASK = (
-    "You make up the paraphrases of a user's chat message. Give eight: terse ones, polite ones and questions. Each has "
-    "other verbs and nouns than the rest. Each asks for the same thing, and keeps every fact, reason and placeholder. "
+    "You make up the paraphrases of a user's chat message. Give eight: terse, casual and polite ones. Each has other "
+    "words than the rest, asks just as firmly for the very same thing, and keeps every fact, reason and placeholder. "
     "Add nothing. Reply with JSON, as in this example from a bank.\n"
     'Message: "Block card <card>, it was stolen."\n'
     '{"messages": ["<card> got nicked, freeze it", "Could you stop card <card>? A thief has it.", "stolen card <card>, '
@@ -53,6 +53,8 @@ _SAME_TASK = (
     'First: "Block 7731, it was stolen." Second: "Please block 7731." {"same": false}\n'
     'First: "Block 7731." Second: "Is 7731 still blocked?" {"same": false}\n'
     'First: "Pay bill 12" Second: "Could you settle bill 12 for me?" {"same": true}\n'
+    'First: "Pay bill 12" Second: "Should I pay bill 12? What do you think?" {"same": false}\n'
+    'First: "Stop payment 12" Second: "Could you postpone payment 12?" {"same": false}\n'
     'First: "Pay bill 12" Second: "I have paid bill 12." {"same": false}\n'
     'First: "Pay bill 12" Second: "Pay half of bill 12." {"same": false}'
 )
