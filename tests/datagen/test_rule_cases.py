@@ -84,12 +84,38 @@ def test_a_record_that_has_changed_since_its_seed_vouches_for_nothing(small):  #
     assert any("another kind" in row["detail"] for row in rejects)
 
 
+@pytest.mark.parametrize(("states", "like"), [('"new", "sent", "held", "lost"', {202}), ("1, 2, 2, 3", {202, 303})])
+def test_a_state_is_a_category_also_where_it_never_repeats_or_is_a_number(small, states, like):  # noqa: F811
+    Path("desk.py").write_text(FEES.replace("_DUE = ", f"_DUE = dict(zip([101, 202, 303, 404], [{states}]))  # "))
+    found = step("get_order", f'{{"due": {states.split(", ")[1]}}}', order_id=202)
+    seed = [Turn("system", RULES), request(202), *found, *step("cancel_order", '{"left": 3}', order_id=202)]
+    rows, _ = small(suspicious, seeded([*seed, Turn("assistant", "Gone.")], tools="desk.py"), tools="desk.py")
+    assert cancelled(rows) == like
+
+
 def test_a_record_stays_on_its_side_of_an_amount_that_the_user_gives(small):  # noqa: F811
     Path("desk.py").write_text(FEES)
-    turns = [*step("get_order", '{"due": 70}', order_id=202), *step("cancel_order", '{"left": 3}', order_id=202, fee=50)]
+    turns = [
+        *step("get_order", '{"due": 70}', order_id=202),
+        *step("cancel_order", '{"left": 3}', order_id=202, fee=50),
+    ]
     seed = [Turn("system", RULES), request(202, ', "fee": 50'), *turns, Turn("assistant", "Gone.")]
-    rows, _ = small(suspicious, seeded(seed, tools="desk.py"), tools="desk.py")
-    assert cancelled(rows) == {202, 303}
+    rows, rejects = small(suspicious, seeded(seed, tools="desk.py"), tools="desk.py")
+    varied = of_kind(rows + rejects, Kind.VARIATION)
+    assert {calls_in(row)[0]["arguments"]["order_id"] for row in varied} == {202, 303}
+
+
+def test_only_a_number_between_those_of_the_seeds_is_spared_the_judge(small):  # noqa: F811
+    Path("desk.py").write_text(FEES)
+    seeds = [
+        [
+            *(Turn("system", RULES), request(number), *step("get_order", f'{{"due": {due}}}', order_id=number)),
+            *(*step("cancel_order", '{"left": 3}', order_id=number), Turn("assistant", "Gone.")),
+        ]
+        for number, due in [(101, 20), (202, 70)]
+    ]
+    rows, _ = small(suspicious, seeded(*seeds, tools="desk.py"), tools="desk.py")
+    assert cancelled(rows) == {101, 202, 404}
 
 
 @pytest.mark.parametrize("addition", ["myself", "before 2031-05-09"])

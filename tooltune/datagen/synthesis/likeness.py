@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tooltune.datagen.assistant import course_of
 from tooltune.datagen.synthesis.seeds import Action, Habit, actions_in, was_looked_up
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.study import values_by_name
@@ -17,6 +18,7 @@ from tooltune.tools.results import fields, parsed
 from tooltune.trace import Call, Json, Trace, Turn
 
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_TIME = re.compile(r"\d\d:\d\d")
 
 
 class Likeness:
@@ -25,6 +27,8 @@ class Likeness:
     def __init__(self, setting: Setting, seed: Trace) -> None:
         self.counterparts: dict[Any, Any] = {}
         self._seed = seed
+        self._seeds = setting.seeds.traces
+        self._ids = {name for each in setting.records for name in each.call.arguments}
         self._read_only = setting.toolbox.read_only
         self._categories = _categories(setting)
         self._limits = [*_ISO_DATE.findall(setting.system), *self._numbers_given()]
@@ -48,12 +52,27 @@ class Likeness:
     def vouches_for(self, call: Call, history: Sequence[Turn], actions: Sequence[Action]) -> bool:
         """Whether it is the seed's next call, about a like record, with as much told to the user first."""
         following = list(recorded_calls(self._seed))[len(actions) :][:1]
-        if not following or not self.holds_for(actions):
+        if not following or not self.holds_for(actions) or not self._is_in_range(call.name, actions):
             return False
         [own] = following
         told = Habit.before(own.call, self._seed.turns[: own.step]).told
         is_same = call == Call(own.call.name, swapped_arguments(own.call, self.counterparts))
         return is_same and told <= Habit.before(call, history).told
+
+    def _is_in_range(self, write: str, actions: Sequence[Action]) -> bool:
+        """Whether each number, date and time of the last lookup lies between ones at which the seeds make the write.
+
+        Then that record keeps any limit that theirs keep, however a rule words it.
+        """
+        making = [each for seed in self._seeds if write in course_of(seed) for each in actions_in(seed)]
+        allowed = values_by_name([each for each in making if each.call.name in self._read_only])
+        lookups = [each for each in actions if each.call.name in self._read_only]
+        for name, values in values_by_name(lookups[-1:]).items():
+            for is_of_kind in (_is_time,) if name in self._ids else (_is_time, _is_number):
+                known: list[Any] = list(filter(is_of_kind, allowed.get(name, ())))
+                if not all(known and min(known) <= each <= max(known) for each in filter(is_of_kind, values)):
+                    return False
+        return True
 
     def _numbers_given(self) -> list[Any]:
         """Those that the user gave for a write, such as a part payment. One that is also looked up is an id."""
@@ -63,7 +82,7 @@ class Likeness:
             value
             for each in calls
             for value in each.call.arguments.values()
-            if type(value) in (int, float) and value not in ids
+            if _is_number(value) and value not in ids
             if not was_looked_up(value, self._seed.turns[: each.step])
         ]
 
@@ -78,18 +97,34 @@ class Likeness:
         if isinstance(value, str) and (day := _ISO_DATE.match(value)):
             value, limits = day[0], [each for each in self._limits if isinstance(each, str)]
         else:
-            limits = [each for each in self._limits if type(value) in (int, float) and not isinstance(each, str)]
+            limits = [each for each in self._limits if _is_number(value) and _is_number(each)]
         return [(value > limit) - (value < limit) for limit in limits]
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_time(value: Any) -> bool:
+    """Whether it is a date or a time that sorts as text."""
+    return isinstance(value, str) and bool(_ISO_DATE.match(value) or _TIME.match(value))
+
+
 def _categories(setting: Setting) -> set[str]:
-    """The keys of results that hold one of a few words, as a status or a type does."""
+    """The keys of results that may tell one kind of record from another.
+
+    They hold one of a few words or whole numbers, as a status does, or words by which nothing is looked up.
+    """
     counts = Counter(name for each in setting.records for name, _ in fields(parsed(each.result)))
-    return {
-        name
-        for name, values in values_by_name(setting.records).items()
-        if 2 * len(values) <= counts[name] + 2 and not any(mentions(str(value)) for value in values)
-    }
+    looked_up_by = {str(value).casefold() for each in setting.records for _, value in fields(each.call.arguments)}
+    found = set()
+    for name, values in values_by_name(setting.records).items():
+        words = {str(value).casefold() for value in values if not mentions(str(value))}
+        are_few = 2 * len(values) <= counts[name] + 2
+        is_code = all(type(value) is int or not mentions(str(value)) for value in values)
+        if (are_few and is_code) or (words and not words & looked_up_by):
+            found.add(name)
+    return found
 
 
 def swapped_arguments(call: Call, swaps: Mapping[Any, Any]) -> Json:
