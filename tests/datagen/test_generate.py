@@ -205,7 +205,9 @@ def test_a_teacher_that_breaks_rules_is_repaired_with_the_reason_or_rejected(gen
 def test_a_small_teacher_chooses_from_a_menu_and_judges_one_step_at_a_time(generate):
     def small(job, reply, body):
         if job == "menu" and (seed := re.search(r"drop (\d+) pls", body["messages"][-1]["content"])):
-            return {"action": "get_order", "arguments": {"order_id": int(seed[1])}}
+            steps = body["messages"][-1]["content"].count("\nResult: ")
+            if steps < 2:
+                return {"action": ["get_order", "cancel_order"][steps], "arguments": {"order_id": int(seed[1])}}
         return {"assistant": "That is done.", "judge_rules": {"reason": "", "broken": []}}.get(job, reply)
 
     result = generate("--seeds", order_seeds(), "-n", "30", tools="orders.py", teacher=Teacher(small))
