@@ -4,7 +4,6 @@ A small teacher misjudges rules often. The seeds are known to keep them, so they
 """
 
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,6 @@ from tooltune.datagen.synthesis.seeds import Action, Habit, actions_in, was_look
 from tooltune.datagen.synthesis.setting import Setting
 from tooltune.datagen.synthesis.study import values_by_name
 from tooltune.envs.reference import recorded_calls
-from tooltune.envs.scorers.mentions import mentions
 from tooltune.tools.results import fields, parsed
 from tooltune.trace import Call, Json, Trace, Turn
 
@@ -30,7 +28,7 @@ class Likeness:
         self._seeds = setting.seeds.traces
         self._ids = {name for each in setting.records for name in each.call.arguments}
         self._read_only = setting.toolbox.read_only
-        self._categories = _categories(setting)
+        self._categories = setting.categories
         self._limits = [*_ISO_DATE.findall(setting.system), *self._numbers_given()]
 
     def matches(self, old: Action, new: Action) -> bool:
@@ -108,23 +106,6 @@ def _is_number(value: Any) -> bool:
 def _is_time(value: Any) -> bool:
     """Whether it is a date or a time that sorts as text."""
     return isinstance(value, str) and bool(_ISO_DATE.match(value) or _TIME.match(value))
-
-
-def _categories(setting: Setting) -> set[str]:
-    """The keys of results that may tell one kind of record from another.
-
-    They hold one of a few words or whole numbers, as a status does, or words by which nothing is looked up.
-    """
-    counts = Counter(name for each in setting.records for name, _ in fields(parsed(each.result)))
-    looked_up_by = {str(value).casefold() for each in setting.records for _, value in fields(each.call.arguments)}
-    found = set()
-    for name, values in values_by_name(setting.records).items():
-        words = {str(value).casefold() for value in values if not mentions(str(value))}
-        are_few = 2 * len(values) <= counts[name] + 2
-        is_code = all(type(value) is int or not mentions(str(value)) for value in values)
-        if (are_few and is_code) or (words and not words & looked_up_by):
-            found.add(name)
-    return found
 
 
 def swapped_arguments(call: Call, swaps: Mapping[Any, Any]) -> Json:
