@@ -5,6 +5,7 @@ import math
 from itertools import islice
 from pathlib import Path
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 from peft import PeftModel
@@ -148,6 +149,9 @@ def test_the_check_mostly_finds_a_loss_of_ten_points_and_seldom_one_that_is_not_
         ([0.5, 0.6, 0.9, 0.7], [], 3, None),
         ([0.5, 0.6, 0.7, 0.9], [2, 3, 4], 4, None),
         ([0, 0, 0, 0.9], [4], 4, None),
+        ([0.5, 0.6, 0.9, 0.87], [], 4, None),
+        ([0.5, 0.6, 0.9, 0.87], [4], 3, 4),
+        ([0.5, 0.9, 0.87, 0.6], [], 2, None),
     ],
 )
 def test_an_epoch_with_a_clear_loss_gives_way_to_a_runner_up(
@@ -157,7 +161,7 @@ def test_an_epoch_with_a_clear_loss_gives_way_to_a_runner_up(
 
     def scored(scorer, model, epoch, update):
         real = score_epoch(scorer, model, epoch, update)
-        return scores[epoch - 1] if epoch else real
+        return SimpleNamespace(score=scores[epoch - 1], standard_error=0.05) if epoch else real
 
     def loaded(setup, adapter=None):
         able.forgets = bool(adapter) and epoch_in(adapter) in harmed
@@ -174,7 +178,7 @@ def test_an_epoch_with_a_clear_loss_gives_way_to_a_runner_up(
         assert tiny.metrics("run")["score"] == scores[kept - 1]
         assert list(map(epoch_in, Path("run/epochs").glob("*"))) == ([passed_over] if passed_over else [])
         assert ("Tuning did clear harm" in said) == (kept in harmed)
-        assert (f"Epoch {passed_over} scored best" in said) == bool(passed_over)
+        assert (f"Epoch {passed_over} was the best" in said) == bool(passed_over)
 
 
 def test_replay_adds_only_checked_replies_and_a_resume_or_a_second_run_asks_for_little(cli, short, able):

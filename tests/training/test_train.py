@@ -11,6 +11,7 @@ from tests.tiny import WEATHER, calls, trace, user
 from tooltune.config import TargetConfig
 from tooltune.evaluation.engine import Evaluator
 from tooltune.formats.frames import format_for
+from tooltune.store.records import Counts, RunRecord
 from tooltune.trace import Turn
 
 
@@ -85,6 +86,28 @@ def test_the_best_epoch_is_kept_and_a_failing_hook_loses_nothing(cli, quick, les
     kept = Path("run/adapter/adapter_model.safetensors").read_bytes()
     assert kept == Path("run/checkpoints/checkpoint-4/adapter_model.safetensors").read_bytes()
     assert kept != Path("run/checkpoints/checkpoint-8/adapter_model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("last", "is_older_run", "kept"), [(84, False, 2), (82, False, 2), (80, False, 1), (84, True, 1)]
+)
+def test_an_earlier_epoch_must_beat_the_last_by_more_than_noise(
+    cli, quick, lessons, monkeypatch, last, is_older_run, kept
+):
+    score = Evaluator.score
+
+    def scripted(self, run, name, benchmark, source, snapshot):
+        record = score(self, run, name, benchmark, source, snapshot)
+        right = [29, 85, last][snapshot.epoch]
+        record.unseen = Counts(correct=right, strict=right, total=100, errors={})
+        if is_older_run:
+            run.record.favours_last_epoch = RunRecord.model_fields["favours_last_epoch"].default
+        return record
+
+    monkeypatch.setattr(Evaluator, "score", scripted)
+    cli("train", *quick, f"eval.path={lessons}", "trainer.num_train_epochs=2", "output_dir=run")
+    assert json.loads(Path("run/adapter/tooltune.json").read_text())["epoch"] == kept
+    assert tiny.metrics("run")["score"] == [85, last][kept - 1] / 100
 
 
 def test_a_validation_share_becomes_the_benchmark(cli, quick):

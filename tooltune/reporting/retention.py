@@ -10,7 +10,7 @@ def describe(record: RunRecord) -> str:
     if not record.retention.losses:
         found = "The retention check found no clear loss."
         if (best := record.retention.passed_over) and record.best:
-            found = f"Epoch {best.epoch} scored best, but did clear harm to what the starting model could do. "
+            found = f"Epoch {best.epoch} was the best, but did clear harm to what the starting model could do. "
             found += f"Epoch {record.best.epoch} is kept, in which the retention check found no clear loss."
         return f"{found} It is a sample, and may miss a loss of 20 points in one category."
     losses = "; ".join(

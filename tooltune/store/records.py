@@ -1,5 +1,6 @@
 """What metrics.json holds, as typed records."""
 
+import math
 import re
 from collections import Counter
 from enum import StrEnum
@@ -109,9 +110,17 @@ class EvalRecord(StoredRecord):
     @property
     def score(self) -> float:
         """The mean of the categories' strict rates, which picks the best epoch and ranks a sweep."""
-        if self.unseen:
-            return self.unseen.rate("strict")
-        return fmean(counts.rate("strict") for counts in self.categories.values())
+        return fmean(counts.rate("strict") for counts in self._scored)
+
+    @property
+    def standard_error(self) -> float:
+        """How far `score` would typically move with another draw of the items."""
+        variances = [each.rate("strict") * (1 - each.rate("strict")) / each.items for each in self._scored]
+        return math.sqrt(fmean(variances) / len(variances))
+
+    @property
+    def _scored(self) -> list[Counts]:
+        return [self.unseen] if self.unseen else list(self.categories.values())
 
     @property
     def errors(self) -> Counter[str]:
@@ -158,7 +167,7 @@ class Retention(StoredRecord):
     second_look: tuple[str, ...] = ()
     # The epochs among which the check is yet to choose, best first. None where it has no say.
     finalists: tuple[BestEpoch, ...] | None = None
-    # The epoch with the best score, if it had a clear loss and another was kept.
+    # The best epoch, if it had a clear loss and another was kept.
     passed_over: BestEpoch | None = None
 
 
@@ -250,6 +259,8 @@ class RunRecord(StoredRecord):
     # For each Toolformer tool, how many calls reached each stage of annotation.
     toolformer: dict[str, dict[str, int]] | None = None
     history: tuple[LossPoint, ...] = ()
+    # Whether an earlier epoch must beat the last by more than a standard error. Older runs keep any higher score.
+    favours_last_epoch: bool = False
     # The last epoch that was scored and weighed against the best.
     epochs_closed: int | None = None
     throughput: dict[str, float] = {}

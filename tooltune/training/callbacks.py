@@ -14,7 +14,7 @@ from tooltune.evaluation import seen
 from tooltune.inference import adapters
 from tooltune.inference.models import LoadedModel
 from tooltune.inference.pretrained import pinned
-from tooltune.store.records import BestEpoch, LossPoint, ScoringFailure
+from tooltune.store.records import BestEpoch, EvalRecord, LossPoint, ScoringFailure
 from tooltune.trace import Json
 from tooltune.training import finalists
 from tooltune.training.job import Job
@@ -47,7 +47,7 @@ class EvalCallback(TrainerCallback):
         self._record.history = tuple(point for point in self._record.history if point.update <= update)
         # Before the first update, or on a resume from a checkpoint whose scoring was cut short.
         if update % len(self._trainer.updates) == 0 or update == state.max_steps:
-            self._close_epoch(update)
+            self._close_epoch(state)
         hidden = None if self._ranks.main else True  # With None, tqdm draws only in a terminal.
         self._bar = tqdm(total=state.max_steps, initial=update, desc="Training", leave=False, disable=hidden)
 
@@ -88,7 +88,7 @@ class EvalCallback(TrainerCallback):
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._trainer.save_checkpoint()  # First, so that nothing that goes wrong in scoring can lose training.
         self._save_record()
-        self._close_epoch(state.global_step)
+        self._close_epoch(state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         self._bar.close()
@@ -99,19 +99,21 @@ class EvalCallback(TrainerCallback):
             self._record.compute = self._trainer.facts()
         self._ranks.once(self._job.run.save)
 
-    def _close_epoch(self, update: int) -> None:
+    def _close_epoch(self, state: TrainerState) -> None:
         """Scores the epoch that ends at this update, and keeps its adapter if it is the best so far."""
+        update = state.global_step
         epoch = math.ceil(update / len(self._trainer.updates))
         if self._record.epochs_closed is not None and epoch <= self._record.epochs_closed:
             return
         if epoch - 1 == self._record.held_out_until:
             self._ranks.once(lambda: seen.add_validation(self._job.run.path))
-        score = self._score(epoch, update)
+        scored = self._score(epoch, update)
+        score = scored.score if scored else None
         keeps_last = self._scorer is not None and self._scorer.keeps_last
         if keeps_last and score is None and self._record.best:
             score = self._record.best.score  # The last that was measured, so that a sweep can still rank the run.
         this = BestEpoch(epoch=epoch, update=update, score=score)
-        if epoch > 0 and (keeps_last or self._beats_the_best(score)):
+        if epoch > 0 and (keeps_last or self._beats_the_best(scored, is_last=update == state.max_steps)):
             self._save_adapter(self._job.run.adapter, this)
             self._record.best = this
         if epoch > 0 and not keeps_last and score is not None:
@@ -126,18 +128,22 @@ class EvalCallback(TrainerCallback):
             return
         earlier = found.finalists
         self._ranks.once(lambda: finalists.remove_all_but(run, earlier))
-        if this in (best := finalists.with_another(earlier, this)):
+        if this in (best := finalists.with_another(earlier, this, self._record.best)):
             self._save_adapter(finalists.folder_of(run, this), this)
         found.finalists = best
 
-    def _beats_the_best(self, score: float | None) -> bool:
+    def _beats_the_best(self, scored: EvalRecord | None, is_last: bool) -> bool:
         """A tie goes to the later epoch, and so does a choice between epochs that have no score."""
         best = self._record.best
         if best is None or best.score is None:
             return True
-        return score is not None and score >= best.score
+        if scored is None:
+            return False
+        # The last epoch has the whole schedule behind it, so a lead over it that is within the noise is mostly luck.
+        margin = scored.standard_error if is_last and self._record.favours_last_epoch else 0
+        return scored.score + margin >= best.score
 
-    def _score(self, epoch: int, update: int) -> float | None:
+    def _score(self, epoch: int, update: int) -> EvalRecord | None:
         """None if nothing is scored, or if scoring fails: that must not cost the training."""
         if self._scorer is None:
             return None

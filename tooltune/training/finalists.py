@@ -16,9 +16,10 @@ def folder_of(run: Run, finalist: BestEpoch) -> Path:
     return run.path / FOLDER / str(finalist.epoch)
 
 
-def with_another(finalists: tuple[BestEpoch, ...], new: BestEpoch) -> tuple[BestEpoch, ...]:
-    """Best first. A tie goes to the later epoch."""
-    return tuple(sorted([*finalists, new], key=lambda each: (each.score, each.epoch), reverse=True)[:_MOST])
+def with_another(finalists: tuple[BestEpoch, ...], new: BestEpoch, kept: BestEpoch | None) -> tuple[BestEpoch, ...]:
+    """The epoch that is kept, and then the others by score. A tie goes to the later epoch."""
+    ranked = sorted([*finalists, new], key=lambda each: (each == kept, each.score, each.epoch), reverse=True)
+    return tuple(ranked[:_MOST])
 
 
 def settle(run: Run) -> None:

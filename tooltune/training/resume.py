@@ -142,7 +142,8 @@ def open_run(config: Config, facts: RunRecord, claim: Claim) -> Run:
         return run
     # A resumed run may have been killed before it had a record. It then begins again in the same folder.
     settings = asdict(replace(config, resume=None))
-    facts = facts.model_copy(update={"started_in": str(Path.cwd()), "data_edition": EDITION})
+    todays_rules = {"data_edition": EDITION, "favours_last_epoch": True}
+    facts = facts.model_copy(update={"started_in": str(Path.cwd()), **todays_rules})
     run = Run.create(config.resume or config.output_dir, settings, facts)
     if config.resume is None:
         _take(claim, run.path)

@@ -63,8 +63,8 @@ class RunScorer:
         self._sampling = Sampling(config.max_new_tokens, closes_thought=True)
         self.keeps_last = keeps_last
 
-    def score_epoch(self, model: LoadedModel, epoch: int, update: int) -> float | None:
-        """Gives the figure that picks the best epoch: that of the user's own tasks or traces, if there are any."""
+    def score_epoch(self, model: LoadedModel, epoch: int, update: int) -> EvalRecord | None:
+        """Gives the scores that pick the best epoch: those of the user's own tasks or traces, if there are any."""
         until = self._job.run.record.held_out_until
         is_trained_on = until is not None and epoch > until
         benchmarks = [each for each in self._suite.benchmarks("dev") if not (each.is_own and is_trained_on)]
@@ -79,7 +79,7 @@ class RunScorer:
         if self._job.ranks.main:
             epochs = [record for record in self._job.run.record.evals if record.stage is Stage.EPOCH]
             tables.show_scores([record for record in epochs if record.epoch in (0, epoch - 1, epoch)])
-        return records[0].score
+        return records[0]
 
     def score_fit(self, samples: Sequence[Trace]) -> None:
         """Tries the saved adapter on its own training steps, to tell too little training from too little data."""
